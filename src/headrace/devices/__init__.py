@@ -1,0 +1,1 @@
+"""Where batches are computed: CUDA or the CPU."""

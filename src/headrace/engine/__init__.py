@@ -1,0 +1,1 @@
+"""Partitioning, the memory budget, the pipeline and the ledger."""

@@ -1,0 +1,85 @@
+"""Errors that a user can cause. Each message names the thing, the value found and the next step."""
+
+import difflib
+import importlib
+import importlib.metadata
+import json
+import shlex
+from collections.abc import Iterable
+from types import ModuleType
+from urllib.parse import unquote, urlparse
+
+
+class HeadraceError(Exception):
+    """The base of every error that headrace reports without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(HeadraceError):
+    """Bad usage or input, refused before work began."""
+
+    exit_status = 2
+
+
+class BudgetError(InputError):
+    """The job does not fit its memory budget."""
+
+
+class DamagedChunkError(HeadraceError):
+    """Stored bytes are not what the metadata promises. Trying again will not help."""
+
+
+class StorageError(HeadraceError):
+    """A store or an output could not be read or written."""
+
+
+class TransientError(HeadraceError):
+    """A fault that may pass, such as a storage time-out. The part is tried again."""
+
+
+class DeviceMemoryError(HeadraceError):
+    """The device ran out of memory while running."""
+
+
+class DeviceFaultError(HeadraceError):
+    """The device faulted or stalled. This process cannot use it again."""
+
+
+class WorkloadError(HeadraceError):
+    """A workload's own code raised, or broke the contract."""
+
+
+def choices(found: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(found, names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def install_command(extra: str) -> str:
+    """The pip command that adds an extra, from wherever this copy of headrace was installed."""
+    try:
+        origin = json.loads(importlib.metadata.distribution("headrace").read_text("direct_url.json") or "{}")
+    except importlib.metadata.PackageNotFoundError:
+        origin = {}
+    url = origin.get("url", "")
+    if "vcs_info" in origin:
+        return "pip install " + shlex.quote(f"headrace[{extra}] @ git+{url}")
+    path = unquote(urlparse(url).path) if url.startswith("file:") else "path/to/headrace"
+    editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+    return f"pip install {editable}" + shlex.quote(f"{path}[{extra}]")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module.partition('.')[0]}, which the {extra!r} extra provides. "
+            f"Install it with: {install_command(extra)}"
+        ) from error

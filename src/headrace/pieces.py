@@ -1,0 +1,33 @@
+"""The tables in which storage tells a device how to decode chunks that are still compressed.
+
+Both are C-contiguous int64 arrays. A *piece* table has a row for each independent run of bytes, and the
+pieces cover every decoded byte exactly once. A *shuffle* table has a row for each chunk.
+"""
+
+from typing import Final
+
+# Columns of a piece table. Offsets are bytes: SOURCE from the start of the slab, TARGET from the start of
+# the first decoded chunk.
+KIND: Final = 0
+SOURCE: Final = 1
+SOURCE_BYTES: Final = 2
+TARGET: Final = 3
+TARGET_BYTES: Final = 4
+PIECE_COLUMNS: Final = 5
+
+# Kinds of piece.
+COPY: Final = 0  # already decoded
+REPEAT: Final = 1  # an absent chunk: the source, one fill value, is repeated
+ZSTD: Final = 2  # one zstd frame
+LZ4: Final = 3  # one raw LZ4 block
+
+# Columns of a shuffle table: what Blosc did to each block of the chunk, to be undone after the pieces.
+MODE: Final = 0
+ELEMENT_BYTES: Final = 1
+BLOCK_BYTES: Final = 2
+SHUFFLE_COLUMNS: Final = 3
+
+# Modes of shuffle.
+PLAIN: Final = 0
+BYTE_SHUFFLE: Final = 1
+BIT_SHUFFLE: Final = 2

@@ -1,0 +1,1 @@
+"""Saved run cards, trials and traces, turned into HTML and Markdown."""

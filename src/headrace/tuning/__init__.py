@@ -1,0 +1,1 @@
+"""The search for settings, and the diagnosis of what limits a job."""

@@ -1,0 +1,165 @@
+"""The contract between an analysis and the engine.
+
+A workload plans once and computes batch by batch. Reading, streams, merging and checkpoints are not its job.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from pydantic import BaseModel, ConfigDict
+
+from headrace.outputs import Output, Partial
+from headrace.source import Coordinate, Source, Variable
+
+Array = Any
+"""A NumPy array on the CPU, a CuPy array on a GPU."""
+
+Boundary = Literal["nan", "constant", "reflect", "mirror", "nearest", "wrap", "valid"]
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """How one variable reaches `compute`: C-contiguous, and shared with other workloads, so never write to it."""
+
+    variable: Variable
+    dtype: DTypeLike | None = None
+    """None gives stored values. A type gives CF-decoded values, missing ones as NaN, converted to that type;
+    `variable.decoded_dtype` loses nothing."""
+    order: tuple[str, ...] | None = None
+    """The dimensions in the order wanted; by default the variable's own."""
+    select: Mapping[str, int | range | Sequence[int] | NDArray[Any]] = field(default_factory=dict)
+    """Positions to take along dimensions, in any order, none negative. An int drops the dimension.
+    Chunks that hold none of them are not read."""
+    halo: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """Extra positions before and after the batch's own, on split and whole dimensions alike."""
+    boundary: Boundary = "nan"
+    """What a halo holds beyond the edge: NaN, zeros (`constant`), or as `scipy.ndimage` extends an array.
+    `valid` invents nothing and shortens the dimension by the halo instead."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The line that a report draws from a table: two columns and their axis titles."""
+
+    x: str
+    y: str
+    x_title: str
+    y_title: str
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a workload will read and write for one store."""
+
+    inputs: Mapping[str, Input]
+    """The first is the main input: it has every split dimension, and batches follow its chunks."""
+    split: tuple[str, ...]
+    """The dimensions along which the work may be cut. A batch holds all of every other dimension."""
+    outputs: Mapping[str, Output]
+    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Arrays that are put on the device once, for every batch."""
+    context: Any = None
+    """Anything else that `compute` or `finish` needs. It stays on the host."""
+    labels: Mapping[str, range | NDArray[Any]] = field(default_factory=dict)
+    """Columns that stand before the `Rows` outputs, such as frame numbers and times."""
+    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+    """Written beside the `Tiles` outputs. Those that fit no output's dimensions and sizes are left out."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Units and conventions, as JSON values, recorded with the result beside the parameters."""
+    chart: Chart | None = None
+    earlier: "Workload | None" = None
+    """A pass that runs first. The columns from its `finish` replace the constants of the same names, which
+    until then hold stand-ins of the right shape."""
+    compute_scratch: float = 3.0
+    """Peak temporaries of `compute`, as a multiple of the batch's input arrays. The memory budget counts it."""
+    kernel_scratch: float | None = None
+    """The same for `kernel`, where there is one."""
+    core_bytes_per_second: float = 5e8
+    """Roughly how much input one CPU core computes. Slow workloads get smaller parts and batches."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The data of one kernel call. `batch["name"]` is an input."""
+
+    inputs: Mapping[str, Array]
+    region: Mapping[str, slice]
+    """Where the batch lies along each split dimension, counted in selected positions, halo left out."""
+    constants: Mapping[str, Array]
+    context: Any
+    xp: ModuleType
+    """`numpy` or `cupy`."""
+
+    def __getitem__(self, name: str) -> Array:
+        return self.inputs[name]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What `finish` makes of the reductions."""
+
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The result table. A workload with `Rows` outputs leaves this empty."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values for the run card, such as a count of frames with NaN."""
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far a GPU's result may lie from the CPU's: `absolute + relative * abs(expected)`."""
+
+    absolute: float = 1e-6
+    relative: float = 1e-5
+
+
+class Workload(BaseModel):
+    """An analysis. Its fields are its parameters, and the first line of its docstring describes it.
+
+    A parameter that names a file has the type `Path`, so that a job file's relative paths count from the job
+    file and a changed file is noticed on resume.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    name: ClassVar[str]
+    """Names the result file. By default the class's name in lower case."""
+    tolerance: ClassVar[Tolerance] = Tolerance()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    @abstractmethod
+    def plan(self, source: Source) -> Plan:
+        """Read metadata and small arrays, and raise `InputError` for input that cannot work."""
+
+    @abstractmethod
+    def compute(self, batch: Batch) -> Mapping[str, Any]:
+        """Map a batch to an array, or a reduction's tuple of arrays, for each output.
+
+        It runs on several threads at once, so it keeps no state and starts no threads. Without a `kernel` it
+        also runs on the GPU, through `batch.xp`.
+        """
+
+    def kernel(self, batch: Batch) -> Mapping[str, Any]:
+        """`compute` for a GPU, on the current CuPy stream. Override it to launch a `CudaSource`."""
+        return self.compute(batch)
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        """Turn the merged reductions into a table. By default each of their arrays becomes a column."""
+        if len(merged) < len(plan.outputs):
+            return Finished(facts={name: [a.tolist() for a in arrays] for name, arrays in merged.items()})
+        return Finished(
+            {
+                name if len(arrays) == 1 else f"{name}_{i}": np.atleast_1d(values)
+                for name, arrays in merged.items()
+                for i, values in enumerate(arrays)
+            }
+        )

@@ -1,0 +1,1 @@
+"""Workloads for satellite and climate cubes."""

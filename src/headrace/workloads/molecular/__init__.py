@@ -1,0 +1,1 @@
+"""Workloads for trajectories and compound libraries."""
