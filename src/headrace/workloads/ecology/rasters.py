@@ -1,0 +1,125 @@
+"""What the raster workloads share: choosing variables, matching their grids, and taking their values."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from posixpath import dirname
+from typing import Any
+
+import numpy as np
+
+from headrace.errors import InputError
+from headrace.source import Coordinate, Source, Variable
+from headrace.workload import Input
+
+BLOCK_VALUES = 1 << 18
+"""NumPy paths work on this many values at a time, so that their temporaries stay in the cache."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A variable's CF scale and offset, which a workload applies to its results instead of its input.
+
+    Packed 16-bit values are exact in float32 only until they are scaled.
+    """
+
+    scale: float
+    offset: float
+
+    @classmethod
+    def of(cls, variable: Variable) -> "Scaling":
+        return cls(float(variable.packing.scale), float(variable.packing.offset))
+
+    def apply(self, values: Any) -> Any:
+        if (self.scale, self.offset) == (1, 0):
+            return values
+        return values * np.float64(self.scale) + self.offset
+
+    def extremes(self, low: Any, high: Any) -> tuple[Any, Any]:
+        """The physical minimum and maximum, which change places under a negative scale."""
+        low, high = self.apply(low), self.apply(high)
+        return (high, low) if self.scale < 0 else (low, high)
+
+
+def float_type(*variables: Variable) -> np.dtype[Any]:
+    """The narrowest float that holds every stored value: float32, or float64 for wider types."""
+    for variable in variables:
+        if variable.dtype.kind not in "biuf":
+            raise InputError(f"{variable.name!r} holds {variable.dtype}. Choose a variable of real numbers.")
+    return np.result_type(np.float32, *(variable.dtype for variable in variables))
+
+
+def unscaled(variable: Variable, **how: Any) -> Input:
+    """An input of floats, missing values as NaN, that still awaits its `Scaling`."""
+    plain = replace(variable, packing=replace(variable.packing, scale=1.0, offset=0.0))
+    return Input(plain, **{"dtype": float_type(variable), **how})
+
+
+def pick(
+    source: Source, name: str | None, fits: Callable[[Variable], bool], besides: str | None = None
+) -> Variable:
+    """The named variable, or else the only one that fits."""
+    try:
+        return source.variable(name)
+    except InputError:
+        if name is not None:
+            raise
+        arrays = [source.variable(other) for other in source.names() if other != besides]
+        labels = {label for array in arrays for label in str(array.attrs.get("coordinates", "")).split()}
+        fitting = [a for a in arrays if len(a.dims) > 1 and a.name not in labels and fits(a)]
+        if len(fitting) != 1:
+            raise
+        return fitting[0]
+
+
+def check_grid(source: Source, main: Variable, other: Variable, *, broadcast: bool = False) -> None:
+    """Refuse a variable that is not on the grid of `main`. With `broadcast` it may lack dimensions."""
+    advice = "Resample one onto the other's grid first, for example with rioxarray's reproject_match."
+    inside = other.dims and other.sizes.items() <= main.sizes.items()
+    if not (inside if broadcast else other.sizes == main.sizes):
+        raise InputError(
+            f"{main.name!r} and {other.name!r} are on different grids: {main.sizes} and {other.sizes}. {advice}"
+        )
+    if dirname(main.name) == dirname(other.name) and _grid_mapping(main) == _grid_mapping(other):
+        return
+    ours, theirs = source.coordinates(main), source.coordinates(other)
+    for dim in other.dims:
+        if dim in ours and dim in theirs and not np.array_equal(ours[dim].values, theirs[dim].values):
+            raise InputError(
+                f"{main.name!r} and {other.name!r} are on different grids: their {dim!r} coordinates differ. {advice}"
+            )
+    if len({_crs(ours), _crs(theirs)} - {None}) > 1:
+        raise InputError(
+            f"{main.name!r} and {other.name!r} are on different grids: their CRSs differ. {advice}"
+        )
+
+
+def _grid_mapping(variable: Variable) -> Any:
+    return variable.attrs.get("grid_mapping")
+
+
+def _crs(coordinates: dict[str, Coordinate]) -> str | None:
+    return next((c.attrs["crs_wkt"] for c in coordinates.values() if "crs_wkt" in c.attrs), None)
+
+
+def coordinates_without(source: Source, variable: Variable, dims: Collection[str]) -> dict[str, Coordinate]:
+    """The coordinates that survive when `dims` are consumed."""
+    return {name: c for name, c in source.coordinates(variable).items() if not set(c.dims) & set(dims)}
+
+
+def described(variable: Variable, long_name: str) -> dict[str, Any]:
+    """Attributes for a result in the variable's own units."""
+    units = {"units": variable.attrs["units"]} if "units" in variable.attrs else {}
+    return {"long_name": f"{long_name} of {variable.name}", **units}
+
+
+def as_list(value: Any) -> Any:
+    """Lets a list parameter be given as one item, or as text with commas."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if np.isscalar(value) else value
+
+
+def blocks(length: int, values_each: int = 1) -> Iterator[slice]:
+    """Cut `length` items into blocks of about `BLOCK_VALUES` values."""
+    step = max(1, BLOCK_VALUES // max(1, values_each))
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
