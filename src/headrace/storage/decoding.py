@@ -1,0 +1,134 @@
+"""One stored chunk to its values on the host: by the direct chain, or through zarr-python's codecs."""
+
+import lzma
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numcodecs.compat import ensure_bytes
+from numpy.typing import NDArray
+from zarr.abc.codec import ArrayBytesCodec
+from zarr.core.array_spec import ArrayConfig, ArraySpec
+from zarr.core.buffer import cpu
+from zarr.core.sync import sync
+
+from headrace.storage.compression import COMPRESSORS, Damage, decompress, strip_crc32c
+from headrace.storage.layout import Chain, Layout
+from headrace.storage.objects import Buffer
+from headrace.storage.shards import ShardIndex, plain_index
+
+
+def decode_directly(chain: Chain, stored: Buffer, chunk_bytes: int) -> Buffer:
+    """The chunk's bytes, in the chain's axis order and byte order."""
+    data = strip_crc32c(stored) if chain.checksummed else stored
+    if chain.compressor:
+        data = decompress(chain.compressor, data, chunk_bytes)
+    _check_length(len(data), chunk_bytes)
+    return data
+
+
+def decode_values(layout: Layout, stored: Buffer) -> NDArray[Any]:
+    """The chunk as an array of the chunk shape, by the faster route."""
+    if (chain := layout.chain) is None:
+        return decode_with_zarr(layout, stored)
+    values = np.frombuffer(decode_directly(chain, stored, layout.chunk_bytes), chain.dtype)
+    return values.reshape([layout.chunks[axis] for axis in chain.order]).transpose(np.argsort(chain.order))
+
+
+def decode_with_zarr(layout: Layout, stored: Buffer) -> NDArray[Any]:
+    """The chunk as an array of the chunk shape.
+
+    zarr-python's codecs run one at a time, so that the steps at which it trusts its input (compressors and
+    shard indexes) can be given to code that does not.
+    """
+    metadata = layout.metadata
+    try:
+        if metadata.zarr_format == 2:
+            return _decode_v2(layout, stored)
+        config = ArrayConfig.from_dict({})
+        spec = ArraySpec(layout.chunks, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
+        codecs = metadata.codecs[0].codecs if layout.index else metadata.codecs
+        return _decode_v3(codecs, spec, stored, layout.stored_limit_bytes)
+    except Damage:
+        raise
+    except Exception as error:  # Codec plug-ins raise all kinds.
+        raise Damage(f"its codecs cannot decode it ({error or type(error).__name__})") from error
+
+
+def _check_length(found_bytes: int, chunk_bytes: int) -> None:
+    if found_bytes != chunk_bytes:
+        raise Damage(f"it holds {found_bytes} bytes of values, but its shape needs {chunk_bytes}")
+
+
+def _has_bounded_decoder(name: str, settings: dict[str, Any]) -> bool:
+    return name in COMPRESSORS and settings.get("format") != lzma.FORMAT_RAW
+
+
+def _check_item_count(name: str, data: Buffer, shape: tuple[int, ...]) -> None:
+    """The decoders of variable-length items allocate by the count that the chunk begins with."""
+    if name.startswith("vlen") and (count := int.from_bytes(data[:4], "little")) != math.prod(shape):
+        raise Damage(f"it holds {count} items, but its shape needs {math.prod(shape)}")
+
+
+def _decode_v2(layout: Layout, stored: Buffer) -> NDArray[Any]:
+    metadata = layout.metadata
+    data: Any = stored
+    for codec in reversed([*(metadata.filters or ()), *filter(None, [metadata.compressor])]):
+        if _has_bounded_decoder(codec.codec_id, codec.get_config()):
+            data = decompress(codec.codec_id, ensure_bytes(data), layout.stored_limit_bytes)
+        else:
+            _check_item_count(codec.codec_id, data, layout.chunks)
+            data = codec.decode(data)
+    if layout.dtype.kind in "OT":
+        values = np.asarray(data).astype(layout.dtype)
+    else:
+        data = ensure_bytes(data)
+        _check_length(len(data), layout.chunk_bytes)
+        values = np.frombuffer(data, metadata.dtype.to_native_dtype())
+    return values.reshape(-1, order="A").reshape(layout.chunks, order=metadata.order)
+
+
+def _decode_v3(codecs: Sequence[Any], spec: ArraySpec, stored: Buffer, limit_bytes: int) -> NDArray[Any]:
+    """Undo `codecs`, the first of which was given values as `spec` describes them."""
+    codec, *later = codecs
+    if not isinstance(codec, ArrayBytesCodec):
+        encoded = _decode_v3(later, codec.resolve_metadata(spec), stored, limit_bytes)
+        return np.asarray(_run(codec, cpu.NDBuffer.from_numpy_array(encoded), spec).as_numpy_array())
+    for outer in reversed(later):
+        name, settings = _identify(outer)
+        if _has_bounded_decoder(name, settings):
+            stored = decompress(name, stored, limit_bytes)
+        else:
+            stored = _run(outer, cpu.Buffer.from_bytes(bytes(stored)), spec).to_bytes()
+    name, settings = _identify(codec)
+    if name == "sharding_indexed" and (index := plain_index(settings, spec.shape)):
+        return _decode_shard(codec, index, spec, stored, limit_bytes)
+    if name == "bytes":
+        _check_length(len(stored), math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize)
+    _check_item_count(name, stored, spec.shape)
+    return np.asarray(_run(codec, cpu.Buffer.from_bytes(bytes(stored)), spec).as_numpy_array())
+
+
+def _decode_shard(
+    codec: Any, index: ShardIndex, spec: ArraySpec, stored: Buffer, limit_bytes: int
+) -> NDArray[Any]:
+    entries = index.entries(stored[-index.size_bytes :] if index.at_end else stored[: index.size_bytes])
+    values = np.full(spec.shape, spec.fill_value, spec.dtype.to_native_dtype())
+    inner = replace(spec, shape=codec.chunk_shape)
+    for position, entry in zip(np.ndindex(index.grid), entries, strict=True):
+        if span := index.span(entry, len(stored)):
+            region = tuple(slice(at * n, (at + 1) * n) for at, n in zip(position, inner.shape, strict=True))
+            values[region] = _decode_v3(codec.codecs, inner, stored[span[0] : sum(span)], limit_bytes)
+    return values
+
+
+def _identify(codec: Any) -> tuple[str, dict[str, Any]]:
+    description = codec.to_dict()
+    return description["name"].removeprefix("numcodecs."), description.get("configuration", {})
+
+
+def _run(codec: Any, buffer: Any, spec: ArraySpec) -> Any:
+    (decoded,) = sync(codec.decode([(buffer, spec)]))
+    return decoded

@@ -1,0 +1,124 @@
+"""The metadata documents of groups and arrays, each read from the node's own key."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.errors import InputError, StorageError
+from headrace.storage.objects import Objects, join
+from headrace.units import MiB, format_bytes
+
+DOCUMENT_LIMIT_BYTES = 256 * MiB
+DEPTH_LIMIT = 16
+"""Stops the walk through a folder that links to its own parent."""
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A group or an array."""
+
+    key: str
+    """Of its document."""
+    document: Document
+    attrs: Document
+
+    @property
+    def is_array(self) -> bool:
+        return self.key.endswith(".zarray") or self.document.get("node_type") == "array"
+
+    @property
+    def is_v2(self) -> bool:
+        return not self.key.endswith("zarr.json")
+
+    @property
+    def rank(self) -> int:
+        shape = self.document.get("shape")
+        return len(shape) if isinstance(shape, list) else 0
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """Distinct names, one for each axis, whatever the store gives."""
+        given = self.attrs.get("_ARRAY_DIMENSIONS") if self.is_v2 else self.document.get("dimension_names")
+        if not isinstance(given, list) or len(given) != self.rank:
+            given = [None] * self.rank
+        names: list[str] = []
+        for axis, name in enumerate(given):
+            unique = name if name and isinstance(name, str) else f"dim_{axis}"
+            while unique in names:
+                unique += f"_{axis}"
+            names.append(unique)
+        return tuple(names)
+
+
+def read_node(objects: Objects, path: str = "") -> Node | None:
+    """The node at `path`; where both versions' documents are present, v3 wins."""
+    refusal = None
+    for name in ("zarr.json", ".zarray", ".zgroup"):
+        key = join(path, name)
+        try:
+            document = _read_document(objects, key)
+        except StorageError as error:
+            # A bucket that may not be listed answers 403 for an absent key, so a later name may still work.
+            refusal = refusal or error
+            if objects.remote:
+                continue
+            break
+        if document is not None:
+            attrs = document.get("attributes") if name == "zarr.json" else _read_attrs(objects, path)
+            return Node(key, document, attrs if isinstance(attrs, dict) else {})
+    if refusal:
+        raise InputError(str(refusal)) from refusal
+    return None
+
+
+def array_paths(objects: Objects, root: Node) -> list[str] | None:
+    """Every array below a group; None where the store can be listed in no way. No array's folder is listed."""
+    if (folders := objects.folders("")) is not None:
+        return sorted(_walk(objects, "", folders))
+    if root.is_v2:
+        listed = (_read_document(objects, ".zmetadata") or {}).get("metadata")
+        paths = listed and [key.removesuffix("/.zarray") for key in listed if key.endswith("/.zarray")]
+    else:
+        listed = (root.document.get("consolidated_metadata") or {}).get("metadata")
+        paths = listed and [path for path, node in listed.items() if node.get("node_type") == "array"]
+    return sorted(paths) if paths else None
+
+
+def _walk(objects: Objects, prefix: str, folders: list[str]) -> Iterator[str]:
+    for folder in folders:
+        path = join(prefix, folder)
+        try:
+            node = read_node(objects, path)
+        except InputError:
+            yield path  # Asking for it by name gives the reason; its siblings stay usable.
+            continue
+        if node and node.is_array:
+            yield path
+        elif node and path.count("/") < DEPTH_LIMIT:
+            yield from _walk(objects, path, objects.folders(path) or [])
+
+
+def _read_attrs(objects: Objects, path: str) -> Document | None:
+    try:
+        return _read_document(objects, join(path, ".zattrs"))
+    except StorageError as error:
+        raise InputError(str(error)) from error
+
+
+def _read_document(objects: Objects, key: str) -> Document | None:
+    if (blob := objects.whole(key, DOCUMENT_LIMIT_BYTES)) is None:
+        return None
+    try:
+        if blob.size > DOCUMENT_LIMIT_BYTES:
+            raise ValueError(f"it is {format_bytes(blob.size)} long")
+        document = json.loads(bytes(blob.data))
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{key} of {objects.location} is not Zarr metadata: {error}. Restore that file, or check the path."
+        ) from error
+    return document

@@ -1,0 +1,45 @@
+"""What a device does with the tables of `headrace.pieces`, in plain NumPy: the reference for the GPU."""
+
+import numpy as np
+import zstandard
+from numcodecs import lz4
+
+from headrace.pieces import BYTE_SHUFFLE, COPY, LZ4, PLAIN, REPEAT, ZSTD
+from headrace.storage.reader import Bytes, Table
+
+
+def decode_pieces(packed: Bytes, pieces: Table, shuffles: Table | None, chunk_bytes: int, out: Bytes) -> None:
+    """Decode each piece from `packed` to `out`, then undo each chunk's shuffle there."""
+    for kind, source, source_bytes, target, target_bytes in pieces.tolist():
+        decoded = _decode(kind, packed[source : source + source_bytes].tobytes(), target_bytes)
+        if len(decoded) != target_bytes:
+            raise ValueError(f"the piece at byte {source} gave {len(decoded)} bytes, not {target_bytes}")
+        out[target : target + target_bytes] = np.frombuffer(decoded, np.uint8)
+    for row, (mode, element_bytes, block_bytes) in enumerate([] if shuffles is None else shuffles.tolist()):
+        if mode != PLAIN:
+            chunk = out[row * chunk_bytes : (row + 1) * chunk_bytes]
+            for start in range(0, chunk_bytes, block_bytes):
+                _unshuffle(chunk[start : start + block_bytes], mode, element_bytes)
+
+
+def _decode(kind: int, source: bytes, target_bytes: int) -> bytes:
+    if kind == COPY:
+        return source
+    if kind == REPEAT:
+        return source * (target_bytes // len(source))
+    if kind == ZSTD:
+        return zstandard.ZstdDecompressor().decompress(source, target_bytes, allow_extra_data=False)
+    if kind == LZ4:
+        return bytes(lz4.decompress(target_bytes.to_bytes(4, "little") + source))
+    raise ValueError(f"there is no kind of piece {kind}")
+
+
+def _unshuffle(block: Bytes, mode: int, element_bytes: int) -> None:
+    """Bytes past the last whole element stay; so does a bit-shuffled block unless 8 divides its count."""
+    count = len(block) // element_bytes
+    whole = block[: count * element_bytes]
+    if mode == BYTE_SHUFFLE:
+        whole[:] = whole.reshape(element_bytes, count).T.flatten()
+    elif count % 8 == 0:
+        bits = np.unpackbits(whole, bitorder="little").reshape(8 * element_bytes, count)
+        whole[:] = np.packbits(bits.T.flatten(), bitorder="little")
