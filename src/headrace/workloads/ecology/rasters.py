@@ -1,6 +1,6 @@
 """What the raster workloads share: choosing variables, matching their grids, and taking their values."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from posixpath import dirname
 from typing import Any
@@ -13,6 +13,8 @@ from headrace.workload import Input
 
 BLOCK_VALUES = 1 << 18
 """NumPy paths work on this many values at a time, so that their temporaries stay in the cache."""
+MOST_GRID_ROWS = 65535
+"""CUDA's limit on gridDim.y."""
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,8 @@ def blocks(length: int, values_each: int = 1) -> Iterator[slice]:
     """Cut `length` items into blocks of about `BLOCK_VALUES` values."""
     step = max(1, BLOCK_VALUES // max(1, values_each))
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def wanted_bits(wanted: Collection[str], offered: Sequence[str]) -> int:
+    """A kernel's `WANTED` macro: bit i is set where it is to write the i-th statistic."""
+    return sum(1 << bit for bit, name in enumerate(offered) if name in wanted)

@@ -1,0 +1,166 @@
+"""Composites: statistics of each pixel's valid values, over all dates or by calendar period."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field
+
+from headrace.kernels import CudaSource, c_type
+from headrace.outputs import Tiles
+from headrace.source import Coordinate, Source, Variable
+from headrace.units import KiB
+from headrace.workload import Array, Batch, Plan
+from headrace.workloads.ecology.dates import required_dates
+from headrace.workloads.ecology.rasters import (
+    MOST_GRID_ROWS,
+    Scaling,
+    as_list,
+    coordinates_without,
+    described,
+    float_type,
+    wanted_bits,
+)
+from headrace.workloads.ecology.series import Series, SeriesWorkload
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
+THREADS = 64
+SHARED_BYTES = 48 * KiB
+
+Statistic = Literal["median", "mean", "min", "max", "count"]
+STATISTICS: tuple[Statistic, ...] = get_args(Statistic)
+
+
+@dataclass(frozen=True)
+class Periods:
+    series: Series
+    longest: int
+    """The most dates in one period."""
+    time_axis: int | None
+    """Where the results keep time, if they do."""
+
+    @property
+    def count_type(self) -> np.dtype[Any]:
+        return np.min_scalar_type(self.longest)
+
+
+class Composite(SeriesWorkload):
+    """Median, mean, extremes and count of each pixel's valid values, over all dates or by year or month."""
+
+    period: Literal["all", "year", "month"] = "all"
+    """`year` and `month` give every calendar period from the first date to the last, empty ones included."""
+    statistics: Annotated[tuple[Statistic, ...], BeforeValidator(as_list), Field(min_length=1)] = STATISTICS
+    """The variables to write."""
+
+    def plan(self, source: Source) -> Plan:
+        variable, time = self._series(source)
+        order, starts, labels = self._periods(source, variable, time)
+        inputs, constants = self._inputs(source, variable, time, order)
+        time_axis = variable.dims.index(time) if labels else None
+        periods = Periods(Series.of(variable, inputs), int(np.diff(starts).max()), time_axis)
+        split = tuple(dim for dim in variable.dims if dim != time)
+        tiles = Tiles(variable.dims, sizes={time: len(starts) - 1}) if labels else Tiles(split)
+        # The results, and their copies with time back in place, can outgrow the input where periods are empty.
+        scratch = 0.25 + 2 * len(self.statistics) * (len(starts) - 1) / len(order)
+        return Plan(
+            inputs=inputs,
+            split=split,
+            outputs={
+                name: replace(tiles, dtype=periods.count_type, attrs={"long_name": "number of valid values"})
+                if name == "count"
+                else replace(tiles, dtype=float_type(variable), attrs=described(variable, name))
+                for name in self.statistics
+            },
+            constants={"starts": starts.astype(np.int32), **constants},
+            context=periods,
+            coordinates=coordinates_without(source, variable, [time]) | labels,
+            attrs={
+                "median": "the middle two of an even count are averaged",
+                "periods": "calendar periods, labelled by their first day; NaN and count 0 where no value is valid",
+            },
+            compute_scratch=scratch + 0.5,
+            kernel_scratch=scratch,
+            core_bytes_per_second=4e8,
+        )
+
+    def compute(self, batch: Batch) -> dict[str, Any]:
+        series, results = batch.context.series, self._empty(batch)
+        for block, values in series.pixel_blocks(batch):
+            for period, (first, last) in enumerate(pairwise(batch.constants["starts"])):
+                found = _statistics(values[:, first:last], series.scaling, "mean" in results)
+                for name, result in results.items():
+                    result[period, block] = found[name]
+        return _shaped(results, batch)
+
+    def kernel(self, batch: Batch) -> dict[str, Any]:
+        periods, results = batch.context, self._empty(batch)
+        args, macros = periods.series.kernel_input(batch)
+        unused = results[self.statistics[0]]
+        count, pixels = unused.shape
+        shared_bytes = periods.longest * THREADS * batch["values"].itemsize
+        staged = "median" in results and shared_bytes <= SHARED_BYTES
+        CUDA.launch(
+            "composite",
+            (-(-pixels // THREADS), min(count, MOST_GRID_ROWS)),
+            THREADS,
+            (*args, batch.constants["starts"], count, *(results.get(name, unused) for name in STATISTICS)),
+            shared_bytes if staged else 0,
+            WANTED=wanted_bits(self.statistics, STATISTICS),
+            STAGED=int(staged),
+            COUNT=c_type(periods.count_type),
+            **macros,
+        )
+        return _shaped(results, batch)
+
+    def _periods(
+        self, source: Source, variable: Variable, time: str
+    ) -> tuple[NDArray[Any], NDArray[Any], dict[str, Coordinate]]:
+        """The order that brings each period's dates together, where each starts in it, and their labels."""
+        length = variable.sizes[time]
+        if self.period == "all":
+            return np.arange(length), np.array([0, length]), {}
+        dates, months_each = required_dates(source, variable, time), 12 if self.period == "year" else 1
+        periods = dates.months() // months_each
+        order, edges = np.argsort(periods, kind="stable"), np.arange(periods.min(), periods.max() + 2)
+        labels = dates.first_days(time, edges[:-1] * months_each)
+        return order, np.searchsorted(periods[order], edges), {time: labels}
+
+    def _empty(self, batch: Batch) -> dict[str, Array]:
+        values = batch["values"]
+        shape = len(batch.constants["starts"]) - 1, values.size // len(values)
+        return {
+            name: batch.xp.empty(shape, batch.context.count_type if name == "count" else values.dtype)
+            for name in self.statistics
+        }
+
+
+def _shaped(results: dict[str, Array], batch: Batch) -> dict[str, Array]:
+    xp, pixels, axis = batch.xp, batch["values"].shape[1:], batch.context.time_axis
+    if axis is None:
+        return {name: result.reshape(pixels) for name, result in results.items()}
+    return {
+        name: xp.ascontiguousarray(xp.moveaxis(result.reshape(len(result), *pixels), 0, axis))
+        for name, result in results.items()
+    }
+
+
+def _statistics(values: NDArray[Any], scaling: Scaling, mean: bool) -> dict[str, Any]:
+    """The statistics of each row of (pixels, dates), which is overwritten."""
+    if not values.shape[1]:
+        return dict.fromkeys(STATISTICS, np.nan) | {"count": 0}
+    values.sort(axis=1)  # NaN goes last
+    missing, rows = np.isnan(values), np.arange(len(values))
+    count = np.where(missing[:, -1], missing.argmax(axis=1), values.shape[1])
+    low, below, above, high = (
+        values[rows, rank].astype(np.float64) for rank in (0, (count - 1) // 2, count // 2, count - 1)
+    )
+    with np.errstate(all="ignore"):
+        found = {"median": scaling.apply(0.5 * below + 0.5 * above), "count": count}
+        found["min"], found["max"] = scaling.extremes(low, high)
+        if mean:
+            values[missing] = 0
+            found["mean"] = scaling.apply(values.astype(np.float64).sum(axis=1) / count)
+    return found

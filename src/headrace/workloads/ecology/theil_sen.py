@@ -1,0 +1,164 @@
+"""The CPU path of `trend`, compiled by Numba.
+
+The median slope is found as Floyd and Rivest do it: a sample brackets it, and one pass over the pairs counts the
+slopes below the bracket and keeps the few inside. The inner loops have no branches, so they vectorise.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+UNSAMPLED_PAIRS = 200
+"""With fewer pairs than this, keeping them all is quicker than sampling."""
+
+
+def compiled(function: Function) -> Function:
+    """Cached on disk where there is a folder to write to, as there may not be in a container."""
+    try:
+        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:
+        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+@compiled
+def fit_rows(series: Floats, years: Floats, scale: float, offset: float) -> Floats:
+    """For each row of (pixels, dates): slope, intercept, tau, z, p, S and n."""
+    found = np.empty((len(series), 7))
+    values, times = np.empty(len(years), series.dtype), np.empty(len(years))
+    for pixel in range(len(series)):
+        n = 0
+        for date in range(len(years)):
+            values[n], times[n] = series[pixel, date], years[date]
+            n += math.isfinite(series[pixel, date])
+        tau, z, p, score = _mann_kendall(values[:n], -1 if scale < 0 else 1)
+        slope, intercept = _line(values[:n], times[:n])
+        for i, result in enumerate((slope * scale, intercept * scale + offset, tau, z, p, score, float(n))):
+            found[pixel, i] = result
+    return found
+
+
+@compiled
+def _mann_kendall(values: Floats, direction: int) -> tuple[float, float, float, float]:
+    n, score, ties = len(values), 0, 0
+    if n < 2:
+        return math.nan, math.nan, math.nan, math.nan
+    for i in range(n):
+        rises, equal, late = 0, 0, values[i]
+        for j in range(i):
+            rises += late > values[j]
+            equal += late == values[j]
+        score += direction * (2 * rises + equal - i)
+        ties += 6 * equal * (equal + 2)  # what one more member adds to t(t-1)(2t+5) for a group of `equal`
+    variance = (n * (n - 1.0) * (2 * n + 5) - ties) / 18
+    z = (score - math.copysign(1, score)) / math.sqrt(variance) if score else 0.0
+    return score / (n * (n - 1) / 2), z, math.erfc(abs(z) / math.sqrt(2)), float(score)
+
+
+@compiled
+def _line(values: Floats, times: Floats) -> tuple[float, float]:
+    """Slope and intercept. `values` is reordered."""
+    n, pairs, earlier = len(values), 0, 0
+    for i in range(1, n):
+        earlier = i if times[i] > times[i - 1] else earlier
+        pairs += earlier
+    if not pairs:
+        return math.nan, math.nan
+    slope = _median_slope(values, times, pairs)
+    middle = 0.5 * _ranked(values, (n - 1) // 2) + 0.5 * _ranked(values, n // 2)
+    return slope, middle - slope * (times[(n - 1) // 2] + times[n // 2]) / 2
+
+
+@compiled
+def _median_slope(values: Floats, times: Floats, pairs: int) -> float:
+    sample = _sample(values, times, int(pairs ** (2 / 3)) if pairs >= UNSAMPLED_PAIRS else 0)
+    margin = 1.25 * math.sqrt(len(sample)) + 1  # 2.5 standard deviations of the median's rank in the sample
+    first, last = (pairs - 1) // 2, pairs // 2
+    while True:
+        low, high = values.dtype.type(-np.inf), values.dtype.type(np.inf)
+        if margin < len(sample) // 2:
+            start = int(len(sample) / 2 - margin)
+            low = values.dtype.type(_ranked(sample, start))
+            high = values.dtype.type(_ranked(sample[start:], int(2 * margin)))
+        room = int(pairs * min(1.0, 3 * margin / (len(sample) + 1)))
+        below, up_to_low, up_to_high, inside = _between(values, times, low, high, room)
+        if below <= first and last < up_to_high:
+            total = 0.0
+            for rank in (first - up_to_low, last - up_to_low):
+                total += 0.5 * (low if rank < 0 else high if rank >= len(inside) else _ranked(inside, rank))
+            return total
+        if margin > len(sample):
+            return math.nan  # the differences overflowed
+        margin *= 3
+
+
+@compiled
+def _sample(values: Floats, times: Floats, size: int) -> Floats:
+    """Slopes of pairs that are spread evenly. They steer the search and never change its answer."""
+    sample, count, n = np.empty(size, values.dtype), 0, len(values)
+    for k in range(size):
+        # The R2 low-discrepancy sequence, in 32-bit fixed point.
+        i, j = ((k * 3242174889) & 0xFFFFFFFF) * n >> 32, ((k * 2447445414) & 0xFFFFFFFF) * n >> 32
+        sample[count] = (values[i] - values[j]) / values.dtype.type(times[i] - times[j])
+        count += times[i] != times[j]
+    return sample[:count]
+
+
+@compiled
+def _between(values: Floats, times: Floats, low: Any, high: Any, room: int) -> tuple[int, int, int, Floats]:
+    """How many slopes are < low, <= low and <= high, and those strictly between the two."""
+    n = len(values)
+    inside, row, wanted = np.empty(room + n, values.dtype), np.empty(n, values.dtype), np.empty(n, np.uint8)
+    below = up_to_low = up_to_high = earlier = 0
+    kept = np.uint64(0)
+    for i in range(1, n):
+        earlier = i if times[i] > times[i - 1] else earlier
+        value, time = values[i], times[i]
+        for j in range(earlier):
+            slope = (value - values[j]) / values.dtype.type(time - times[j])
+            below += slope < low
+            up_to_low += slope <= low
+            up_to_high += slope <= high
+            row[j], wanted[j] = slope, (slope > low) & (slope < high)
+        if kept + n > len(inside):
+            inside = np.concatenate((inside, inside))
+        for j in range(earlier):
+            inside[kept] = row[j]
+            kept += np.uint64(wanted[j])
+    return below, up_to_low, up_to_high, inside[:kept]
+
+
+@compiled
+def _ranked(values: Floats, rank: int) -> float:
+    """The value at `rank` in sorted order. Smaller ones are moved before it and larger ones after."""
+    start, stop = 0, len(values)
+    while stop - start > 1:
+        a, b, c = values[start], values[rank], values[stop - 1]
+        pivot = max(min(a, b), min(max(a, b), c))
+        smaller = _partition(values, start, stop, pivot, False)
+        if rank < smaller:
+            stop = smaller
+        elif smaller > start:
+            start = smaller
+        else:
+            start = _partition(values, start, stop, pivot, True)
+            if rank < start or start == smaller:
+                break
+    return float(values[rank])
+
+
+@compiled
+def _partition(values: Floats, start: int, stop: int, pivot: Any, inclusive: bool) -> int:
+    """Lomuto's partition, without a branch to mispredict. Returns where the upper side starts."""
+    edge = np.uint64(start)
+    for i in range(np.uint64(start), np.uint64(stop)):
+        value = values[i]
+        values[i], values[edge] = values[edge], value
+        edge += np.uint64(value <= pivot if inclusive else value < pivot)
+    return np.int64(edge)

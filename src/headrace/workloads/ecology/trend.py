@@ -1,0 +1,121 @@
+"""Theil-Sen slope and Mann-Kendall test for each pixel."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from headrace.kernels import CudaSource, c_type
+from headrace.outputs import Tiles
+from headrace.source import Source, Variable
+from headrace.workload import Array, Batch, Plan, Tolerance
+from headrace.workloads.ecology.dates import YEAR_MICROSECONDS, required_dates
+from headrace.workloads.ecology.rasters import coordinates_without, described, float_type
+from headrace.workloads.ecology.series import Series, SeriesWorkload
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
+WARPS = 8
+POINT_BYTES = 16
+PIXELS_PER_WARP = 8
+"""A warp's scratch row serves this many pixels, so all rows together are smaller than the batch."""
+PAIRS_PER_CORE_SECOND = 5e8
+
+CONVENTIONS = {
+    "slope": "median of pairwise slopes, per year of 365.25 days; pairs at equal times are left out",
+    "intercept": "median(values) - slope * median(times), with times counted from first_date",
+    "mann_kendall": "tie-corrected variance, continuity correction, tau-a, two-sided normal p",
+    "missing": "NaN, infinite and masked values are dropped; NaN where fewer than 2 remain",
+}
+
+
+class Trend(SeriesWorkload):
+    """Theil-Sen slope per year and Mann-Kendall test of each pixel's series."""
+
+    tolerance: ClassVar[Tolerance] = Tolerance(absolute=1e-5, relative=1e-5)
+
+    def plan(self, source: Source) -> Plan:
+        variable, time = self._series(source)
+        dates = required_dates(source, variable, time)
+        order = np.argsort(dates.microseconds, kind="stable")
+        elapsed = dates.microseconds[order] - dates.microseconds.min()
+        if repeats := int((np.diff(elapsed) == 0).sum()):
+            source.warn(
+                f"{repeats} of the dates in {time!r} repeat an earlier one. Slopes leave out pairs at equal times; "
+                "Mann-Kendall takes them in the store's order."
+            )
+        inputs, constants = self._inputs(source, variable, time, order)
+        split, dtype = tuple(dim for dim in variable.dims if dim != time), float_type(variable)
+        attrs, results = _attrs(variable), 7 / len(order)
+        return Plan(
+            inputs=inputs,
+            split=split,
+            outputs={
+                name: Tiles(split, t, attrs=attrs[name]) for name, t in _types(dtype, len(order)).items()
+            },
+            constants={"years": elapsed / YEAR_MICROSECONDS, **constants},
+            context=Series.of(variable, inputs),
+            coordinates=coordinates_without(source, variable, [time]),
+            attrs={**CONVENTIONS, "first_date": dates.decoded()[order[0]].isoformat()},
+            compute_scratch=0.5 + results,
+            kernel_scratch=0.75 + results,
+            core_bytes_per_second=variable.dtype.itemsize * PAIRS_PER_CORE_SECOND / (len(order) / 2 + 50),
+        )
+
+    def compute(self, batch: Batch) -> dict[str, Any]:
+        from headrace.workloads.ecology.theil_sen import fit_rows  # Numba takes a second to import
+
+        results, scaling = _empty(batch), batch.context.scaling
+        for block, values in batch.context.pixel_blocks(batch):
+            found = fit_rows(values, batch.constants["years"], scaling.scale, scaling.offset)
+            for result, column in zip(results.values(), found.T, strict=True):
+                result.reshape(-1)[block] = column
+        return results
+
+    def kernel(self, batch: Batch) -> dict[str, Any]:
+        results, dates = _empty(batch), len(batch["values"])
+        args, macros = batch.context.kernel_input(batch)
+        grid = -(-results["n"].size // (WARPS * PIXELS_PER_WARP))
+        scratch = batch.xp.empty((grid * WARPS, dates, POINT_BYTES), np.uint8)
+        CUDA.launch(
+            "trend",
+            grid,
+            32 * WARPS,
+            (*args, batch.constants["years"], dates, scratch, *results.values()),
+            WARPS=WARPS,
+            PAIRS=c_type(np.uint32 if _pairs(dates) < 2**32 else np.uint64),
+            SCORE=c_type(results["s"].dtype),
+            COUNT=c_type(results["n"].dtype),
+            **macros,
+        )
+        return results
+
+
+def _pairs(dates: int) -> int:
+    return dates * (dates - 1) // 2
+
+
+def _types(dtype: np.dtype[Any], dates: int) -> dict[str, np.dtype[Any]]:
+    """The results, in the order that both paths write them. S is a float because it can be NaN."""
+    score = np.dtype(np.float32 if _pairs(dates) <= 2**24 else np.float64)
+    floats = dict.fromkeys(("slope", "intercept", "tau", "z", "p"), dtype)
+    return floats | {"s": score, "n": np.min_scalar_type(dates)}
+
+
+def _empty(batch: Batch) -> dict[str, Array]:
+    values = batch["values"]
+    return {
+        name: batch.xp.empty(values.shape[1:], t) for name, t in _types(values.dtype, len(values)).items()
+    }
+
+
+def _attrs(variable: Variable) -> dict[str, dict[str, Any]]:
+    units = str(variable.attrs.get("units", "1"))
+    return {
+        "slope": described(variable, "Theil-Sen slope") | {"units": f"{units} year-1".removeprefix("1 ")},
+        "intercept": described(variable, "Theil-Sen intercept"),
+        "tau": {"long_name": "Kendall's tau-a"},
+        "z": {"long_name": "Mann-Kendall z"},
+        "p": {"long_name": "Mann-Kendall two-sided p"},
+        "s": {"long_name": "Mann-Kendall S"},
+        "n": {"long_name": "number of valid values"},
+    }
