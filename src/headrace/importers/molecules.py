@@ -1,0 +1,271 @@
+"""Compound files to a fingerprint store."""
+
+import csv
+import shutil
+import signal
+import tempfile
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import closing
+from itertools import chain, islice, starmap
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import zarr
+
+from headrace.errors import HeadraceError, InputError, require
+from headrace.storage.creation import compressors, new_store
+from headrace.storage.durable import replacing
+from headrace.units import MiB
+from headrace.workloads.molecular.compound_files import open_compounds
+from headrace.workloads.molecular.compound_records import Converted, Notation, Record, Rejection, convert
+from headrace.workloads.molecular.compound_tables import Columns
+from headrace.workloads.molecular.fingerprint_kinds import COMPUTABLE, KIND_ATTRIBUTE, Kind
+from headrace.workloads.molecular.fingerprint_sets import FINGERPRINTS, IDS
+
+CHUNK_BYTES = 1 * MiB
+SHARD_CHUNKS = 32
+ID_CHUNK_ROWS = 4096
+"""A search reads a chunk of ids for each hit, so these are small."""
+TASK_RECORDS = 1000
+LISTED_REJECTIONS = 20
+
+_LOCAL_TASKS = 5
+_TASKS_PER_WORKER = 3
+
+_Task = tuple[Path, int, list[Record], Notation]
+"""A file, the bytes of all files that had been read by the end of these records, the records and their notation."""
+
+
+def import_molecules(
+    files: Sequence[str | Path] | str | Path,
+    out: str | Path,
+    *,
+    fingerprint: str | None = None,
+    bits: int | None = None,
+    radius: int | None = None,
+    smiles_column: str | int | None = None,
+    id_column: str | int | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> dict[str, Any]:
+    """Fingerprint SMILES, CSV and SDF files, or copy FPS files, into a store at `out`, in the order given.
+
+    `fingerprint`, `bits` and `radius` default to those of the FPS files, else to morgan, 2048 and 2. Columns
+    go by title or by number from 1; for SDF, `id_column` names a property. `workers` defaults to every core.
+    `progress` gets the stored bytes that are done, and their total. Rejected records are counted, the first are
+    listed in the summary, and all are listed in a CSV file beside the store.
+    """
+    paths = [Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files)]
+    out, columns = Path(out).expanduser().absolute(), Columns(smiles_column, id_column)
+    if workers is not None and workers < 1:
+        raise InputError(f"workers is {workers}. Give 1 or more, or leave it out to use every core.")
+    kind, computes = _survey(paths, columns, Kind.asked(fingerprint, bits, radius))
+    total_bytes = sum(path.stat().st_size for path in paths)
+    report = progress or (lambda done, total: None)
+    with (
+        new_store(out, overwrite=overwrite) as folder,
+        tempfile.TemporaryFile("w+", newline="", encoding="utf-8", dir=folder) as log,
+    ):
+        writer, rejected = _Writer(folder, kind, computes), _Rejected(log, out)
+        report(0, total_bytes)
+        with closing(_convert_all(_tasks(paths, columns), kind, workers if computes else 1)) as results:
+            for path, done_bytes, converted in results:
+                writer.add(converted)
+                rejected.add(path, converted.rejections)
+                report(done_bytes, total_bytes)
+        if not writer.close():
+            raise InputError(
+                f"No record of {', '.join(map(str, paths[:3]))} could be used. {rejected.sentences()[0]} "
+                "Check the file's format, or name its SMILES column."
+            )
+        rejected.publish()
+    report(total_bytes, total_bytes)
+    return {
+        "store": str(out),
+        "compounds": writer.rows,
+        "fingerprint": kind.record(),
+        "rejected": rejected.count,
+        "rejected_lines": rejected.first,
+        "rejected_file": str(rejected.path) if rejected.count else None,
+        "warnings": rejected.warnings(),
+    }
+
+
+def _survey(paths: list[Path], columns: Columns, asked: Kind) -> tuple[Kind, bool]:
+    """The store's kind, and whether RDKit has to compute any of it. What cannot work is refused here."""
+    if not paths:
+        raise InputError("There is no file to import. Name at least one SMILES, CSV, SDF or FPS file.")
+    kind, origin, widths, molecules, records = asked, "the options ask for", {}, None, 0
+    for path in paths:
+        if path.exists() and not path.is_file():
+            raise InputError(
+                f"{path} is not a regular file. Name the SMILES, CSV, SDF or FPS files themselves."
+            )
+        with open_compounds(path, columns) as file:
+            records += next(file.records, None) is not None
+        if not kind.agrees(file.kind):
+            raise InputError(
+                f"{path} holds {file.kind}, but {origin} {kind}. Import each kind into its own store."
+            )
+        if kind | file.kind != kind:
+            kind, origin = kind | file.kind, f"{path} holds"
+        if file.notation != "fps":
+            molecules = path
+        elif file.row_bytes:
+            widths[file.row_bytes] = path
+    if not records:
+        raise InputError(f"There are no compounds in {', '.join(map(str, paths[:3]))}. Check the file names.")
+    if widths and molecules and kind.name not in COMPUTABLE:
+        raise InputError(
+            f"The FPS fingerprints are {kind}, so those of {molecules} cannot be made to match. "
+            "Import them apart, or say which fingerprint the FPS files hold."
+        )
+    return _with_width(kind, widths), molecules is not None
+
+
+def _with_width(kind: Kind, widths: dict[int, Path]) -> Kind:
+    """The kind in full. `widths` has a file for each number of bytes that FPS fingerprints were found to take."""
+    if widths:
+        kind = kind.filling(next(iter(widths)))
+    if not widths or kind.name in COMPUTABLE:
+        kind = kind.with_defaults()
+    for row_bytes, path in widths.items():
+        if row_bytes != kind.row_bytes:
+            raise InputError(
+                f"{path} holds fingerprints of {row_bytes} bytes, but the store's have {kind.bits} bits. "
+                "Import each width into its own store."
+            )
+    return kind
+
+
+def _tasks(paths: list[Path], columns: Columns) -> Iterator[_Task]:
+    earlier_bytes = 0
+    for path in paths:
+        with open_compounds(path, columns) as file:
+            while records := list(islice(file.records, TASK_RECORDS)):
+                yield path, earlier_bytes + file.raw.tell(), records, file.notation
+        earlier_bytes += path.stat().st_size
+
+
+def _convert_all(
+    tasks: Iterator[_Task], kind: Kind, workers: int | None
+) -> Generator[tuple[Path, int, Converted]]:
+    """Results in order. The first tasks run here, so that a small file does not wait for workers to start."""
+    for path, done_bytes, records, notation in tasks if workers == 1 else islice(tasks, _LOCAL_TASKS):
+        yield path, done_bytes, convert(records, notation, kind)
+    if (following := next(tasks, None)) is None:
+        return
+    # Unlike the standard library's, these workers neither fork threads nor run the caller's script again.
+    loky = require("joblib.externals.loky", "molecular")
+    workers = workers or loky.cpu_count()
+    # Ctrl-C reaches every process of the terminal, and only this one should answer it.
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+    )
+    waiting = deque[Any]()
+    try:
+        for path, done_bytes, records, notation in chain([following], tasks):
+            waiting.append((path, done_bytes, pool.submit(convert, records, notation, kind)))
+            if len(waiting) > _TASKS_PER_WORKER * workers:
+                yield _result(*waiting.popleft())
+        yield from starmap(_result, waiting)
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _result(path: Path, done_bytes: int, future: Any) -> tuple[Path, int, Converted]:
+    try:
+        return path, done_bytes, future.result()
+    except BrokenExecutor:
+        raise HeadraceError(
+            f"A worker died while fingerprinting {path}, as happens when memory runs out or RDKit crashes. "
+            "Try again with fewer workers."
+        ) from None
+
+
+class _Writer:
+    """Appends to the store a shard at a time."""
+
+    def __init__(self, folder: Path, kind: Kind, computed: bool) -> None:
+        chunk_rows = 1 << ((CHUNK_BYTES // kind.row_bytes).bit_length() - 1)
+        self.rows, self._shard_rows = 0, SHARD_CHUNKS * chunk_rows
+        self._packed, self._names = bytearray(), list[str]()
+        made_by = {"rdkit": require("rdkit", "molecular").__version__} if computed else {}
+        group = zarr.create_group(folder)
+        self._fingerprints = group.create_array(
+            FINGERPRINTS,
+            shape=(0, kind.row_bytes),
+            dtype=np.uint8,
+            chunks=(chunk_rows, kind.row_bytes),
+            shards=(self._shard_rows, kind.row_bytes),
+            compressors=compressors(),
+            dimension_names=("compound", "byte"),
+            attributes={KIND_ATTRIBUTE: kind.record(), "bit_order": "little", "coordinates": IDS, **made_by},
+        )
+        self._ids = group.create_array(
+            IDS,
+            shape=(0,),
+            dtype=str,
+            chunks=(ID_CHUNK_ROWS,),
+            compressors=compressors(),
+            dimension_names=("compound",),
+        )
+
+    def add(self, converted: Converted) -> None:
+        self._packed += converted.fingerprints.tobytes()
+        self._names += converted.ids
+        while len(self._names) >= self._shard_rows:
+            self._write(self._shard_rows)
+
+    def close(self) -> int:
+        """Write what is left, and return the number of rows."""
+        if self._names:
+            self._write(len(self._names))
+        return self.rows
+
+    def _write(self, count: int) -> None:
+        row_bytes = self._fingerprints.shape[1]
+        self._fingerprints.append(
+            np.frombuffer(self._packed[: count * row_bytes], np.uint8).reshape(count, -1)
+        )
+        self._ids.append(np.array(self._names[:count], np.dtypes.StringDType()))
+        del self._packed[: count * row_bytes], self._names[:count]
+        self.rows += count
+
+
+class _Rejected:
+    """Keeps the first rejections in memory and all of them in `log`."""
+
+    _TITLES = ("file", "line", "id", "reason")
+
+    def __init__(self, log: IO[str], out: Path) -> None:
+        self.path = out.with_name(f"{out.name}.rejected.csv")
+        self.count, self.first = 0, list[dict[str, Any]]()
+        self._log, self._table = log, csv.DictWriter(log, self._TITLES)
+        self._table.writeheader()
+
+    def add(self, path: Path, rejections: list[Rejection]) -> None:
+        rows = [{"file": str(path), **rejection._asdict()} for rejection in rejections]
+        self._table.writerows(rows)
+        self.first += rows[: LISTED_REJECTIONS - len(self.first)]
+        self.count += len(rows)
+
+    def sentences(self) -> list[str]:
+        return ["{file}, line {line}: {reason}.".format(**row) for row in self.first]
+
+    def warnings(self) -> list[str]:
+        total = f"Rejected records: {self.count:,}. {self.path} lists them all."
+        return [*self.sentences(), total] if self.count else []
+
+    def publish(self) -> None:
+        """Put the list beside the store, or remove that of the store which it replaces."""
+        if not self.count:
+            self.path.unlink(missing_ok=True)
+            return
+        self._log.seek(0)
+        with replacing(self.path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+            shutil.copyfileobj(self._log, file)

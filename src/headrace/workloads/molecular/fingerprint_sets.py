@@ -1,0 +1,162 @@
+"""Fingerprints as a search meets them: the library in a store, and queries in any form."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import InputError
+from headrace.source import Source, Variable
+from headrace.workloads.molecular.compound_files import CompoundFile, open_compounds
+from headrace.workloads.molecular.compound_records import convert
+from headrace.workloads.molecular.compound_tables import Columns
+from headrace.workloads.molecular.fingerprint_kinds import COMPUTABLE, MOST_BITS, Kind
+
+FINGERPRINTS, IDS = "fingerprints", "ids"
+"""The arrays of a fingerprint store."""
+
+MOST_HITS = 50_000_000
+"""Queries times k. Every batch in flight holds that many scores and rows."""
+
+_PACKING_ADVICE = "Pack rows of bits with numpy.packbits(bits, axis=1, bitorder='little')."
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The fingerprints of a store, not yet read."""
+
+    source: Source
+    fingerprints: Variable
+    ids: Variable | None
+    kind: Kind
+
+    @classmethod
+    def find(cls, source: Source, name: str | None = None) -> "Stored":
+        variable = source.variable(name or (FINGERPRINTS if FINGERPRINTS in source else None))
+        _check_packed(f"{variable.name!r} in {source.location}", variable.dtype, variable.shape)
+        ids_name = "".join(variable.name.rpartition("/")[:2]) + IDS
+        ids = source.variable(ids_name) if ids_name in source else None
+        if ids is not None and ids.shape != variable.shape[:1]:
+            raise InputError(
+                f"{source.location} has {variable.shape[0]} fingerprints, but its ids have shape {ids.shape}. "
+                "Store one id for each fingerprint, or none."
+            )
+        return cls(source, variable.named("row", "byte"), ids, Kind.recorded(variable.attrs))
+
+    def read_ids(self, rows: NDArray[np.int64]) -> NDArray[Any] | None:
+        if self.ids is None:
+            return None
+        distinct, places = np.unique(rows, return_inverse=True)
+        ids = self.source.read(self.ids, (distinct,)) if len(distinct) else np.empty(0, self.ids.dtype)
+        if ids.dtype.kind == "S":
+            ids = np.char.decode(ids, "utf-8", "replace")
+        return (ids if ids.dtype.kind in "iuf" else ids.astype(object))[places]
+
+
+@dataclass(frozen=True)
+class Queries:
+    fingerprints: NDArray[np.uint8]
+    ids: NDArray[Any] | None
+    kind: Kind
+
+
+def load_queries(where: Path | str, library: Stored, asked: Kind) -> Queries:
+    """Read queries, and refuse those that cannot be compared with the library."""
+    _check_kinds("The fingerprints asked for", asked, library)
+    if isinstance(where, str) or where.is_dir() or where.suffix.lower() == ".zip":
+        queries = _from_store(Stored.find(library.source.open(str(where))))
+    elif where.suffix.lower() == ".npy":
+        queries = _from_npy(where)
+    else:
+        with open_compounds(where, Columns()) as file:
+            queries = _from_text(where, file, library, asked)
+    (count, row_bytes), library_bytes = queries.fingerprints.shape, library.fingerprints.shape[1]
+    if not count:
+        raise InputError(f"{where} holds no queries. Give at least one.")
+    _check_kinds(f"The queries in {where}", queries.kind, library)
+    if row_bytes != library_bytes:
+        unpacked = math.ceil(row_bytes / 8) == library_bytes and queries.fingerprints.max() <= 1
+        raise InputError(
+            f"The queries in {where} are {row_bytes} bytes wide ({8 * row_bytes} bits), but the fingerprints in "
+            f"{library.source.location} are {library_bytes} ({8 * library_bytes} bits). "
+            + (_PACKING_ADVICE if unpacked else "Make the queries as the library was made.")
+        )
+    return queries
+
+
+def _check_kinds(subject: str, kind: Kind, library: Stored) -> None:
+    if not kind.agrees(library.kind):
+        computable = library.kind.name in COMPUTABLE
+        raise InputError(
+            f"{subject} are {kind}, but those in {library.source.location} are {library.kind}. "
+            + ("Give SMILES, which are fingerprinted to match." if computable else "Use the library's kind.")
+        )
+
+
+def _check_packed(subject: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if dtype != np.uint8 or len(shape) != 2 or not 1 <= shape[1] <= MOST_BITS // 8:
+        raise InputError(
+            f"{subject} is {dtype} of shape {shape}, but fingerprints are uint8 of shape (compounds, bytes), "
+            f"with 1 to {MOST_BITS // 8} bytes. {_PACKING_ADVICE}"
+        )
+
+
+def _from_store(stored: Stored) -> Queries:
+    count = stored.fingerprints.shape[0]
+    if count > MOST_HITS:
+        raise InputError(
+            f"{stored.source.location} holds {count:,} queries, and at most {MOST_HITS:,} fit in one search. "
+            "Give the larger set as the store."
+        )
+    return Queries(stored.source.read(stored.fingerprints), stored.read_ids(np.arange(count)), stored.kind)
+
+
+def _from_npy(path: Path) -> Queries:
+    try:
+        with path.open("rb") as file:
+            fingerprints = np.atleast_2d(np.lib.format.read_array(file, allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Save packed uint8 rows with numpy.save.") from None
+    _check_packed(str(path), fingerprints.dtype, fingerprints.shape)
+    return Queries(fingerprints, None, Kind())
+
+
+def _from_text(path: Path, file: CompoundFile, library: Stored, asked: Kind) -> Queries:
+    if file.notation == "fps":
+        kind = file.kind
+        converted = convert(list(file.records), "fps", kind.filling(file.row_bytes or 1))
+    else:
+        kind = _kind_for_molecules(path, library, asked)
+        converted = convert(list(file.records), file.notation, kind)
+    # Leaving a query out would renumber those after it.
+    if rejections := converted.rejections:
+        others = f" and {len(rejections) - 1} more like it" if len(rejections) > 1 else ""
+        line, _, reason = rejections[0]
+        raise InputError(f"{path}, line {line}: {reason}. Mend or remove this query{others}.")
+    return Queries(converted.fingerprints, np.array(converted.ids, object), kind)
+
+
+def _kind_for_molecules(path: Path, library: Stored, asked: Kind) -> Kind:
+    known = library.kind | asked
+    if known.name not in (None, *COMPUTABLE):
+        raise InputError(
+            f"The fingerprints in {library.source.location} are {library.kind}, which headrace cannot compute "
+            f"for the molecules in {path}. Give queries as an FPS file from the program that made the library."
+        )
+    row_bytes = library.fingerprints.shape[1]
+    # A width that is no power of two belongs to structural keys, for which Morgan would be a wrong guess.
+    if known.name is None and row_bytes.bit_count() != 1:
+        raise InputError(
+            f"{library.source.location} does not record its kind of fingerprint, and {row_bytes} bytes is no usual "
+            f"width for morgan. Set the parameter fingerprint, or give the queries in {path} as FPS or .npy."
+        )
+    kind = known.filling(row_bytes).with_defaults()
+    if known.name is None:
+        library.source.warn(
+            f"{library.source.location} does not record its kind of fingerprint, so the queries are taken as "
+            f"{kind}. If that is wrong, the scores mean nothing: set the parameters fingerprint and radius."
+        )
+    return kind
