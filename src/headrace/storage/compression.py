@@ -79,7 +79,8 @@ def _blosc(stored: Buffer, limit_bytes: int) -> Buffer:
     if len(stored) < BLOSC_HEADER_BYTES:
         raise Damage(f"its {len(stored)} bytes cannot hold a Blosc header")
     decoded_bytes, _, frame_bytes = struct.unpack_from("<III", stored, 4)
-    if not BLOSC_HEADER_BYTES <= frame_bytes <= len(stored):
+    padded = frame_bytes < len(stored) and not bytes(stored[frame_bytes:]).strip(b"\0")  # As some writers do.
+    if frame_bytes < BLOSC_HEADER_BYTES or not (frame_bytes == len(stored) or padded):
         raise Damage(f"its Blosc header promises {frame_bytes} bytes, but {len(stored)} are stored")
     _check_size(decoded_bytes, min(limit_bytes, blosc.MAX_BUFFERSIZE))
     return bytes(blosc.decompress(stored))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
@@ -21,6 +22,7 @@ from headrace.units import GiB, KiB, MiB, format_bytes
 DIRECT_COMPRESSORS = ("zstd", "blosc", "lz4", "gzip", "zlib")
 INDEX_LIMIT_BYTES = 256 * MiB
 TEXT_LIMIT_BYTES = 2 * GiB
+RANK_LIMIT = 32
 COUNT_LIMIT = 2**62
 """Positions and byte counts must fit in int64."""
 
@@ -81,6 +83,10 @@ class Layout:
     def shards(self) -> tuple[int, ...] | None:
         return self.index and tuple(n * size for n, size in zip(self.index.grid, self.chunks, strict=True))
 
+    def fill_bytes(self, dtype: np.dtype[Any]) -> NDArray[np.uint8]:
+        """One fill value, in the byte order of `dtype`."""
+        return self.fill.astype(dtype).reshape(1).view(np.uint8)
+
     def object_key(self, chunk: Sequence[int]) -> str:
         steps = [str(at // count) for at, count in zip(chunk, self.per_object, strict=True)]
         return self.separator.join([self.key_prefix, *steps] if self.key_prefix else steps) or "0"
@@ -105,6 +111,7 @@ def read_layout(node: Node, location: str) -> Layout:
         return _parse(json.dumps(essentials), node.is_v2)
     except Exception as error:  # zarr-python and its codec plug-ins raise all kinds.
         cause = f"the field {error} is missing or unknown" if type(error) is KeyError else str(error)
+        cause = cause.partition(" Register one")[0]  # Advice for those who write codecs.
         raise InputError(
             f"Cannot read the array {location}: {cause.rstrip('.')}. "
             f"Mend its {node.key.rpartition('/')[2]}, or install the package that provides its codec or type."
@@ -146,6 +153,7 @@ def _v3_layout(document: Document) -> Layout:
         document["shape"], document["chunk_grid"]["configuration"]["chunk_shape"], "chunk_shape"
     )
     codecs, index = _named(document["codecs"]), None
+    _check_installed(document["codecs"])
     if [name for name, _ in codecs] == ["sharding_indexed"]:
         sharding = codecs[0][1]
         _, inner = _grid(list(chunks), sharding["chunk_shape"], "inner chunk_shape")
@@ -181,12 +189,25 @@ def _zarr_metadata(kind: Any, document: Document) -> tuple[Any, np.dtype[Any]]:
     return metadata, metadata.dtype.to_native_dtype()
 
 
+def _check_installed(codecs: list[Document]) -> None:
+    """zarr-python looks for a codec of numcodecs only when it meets a chunk, which would pass for damage."""
+    for codec, (name, settings) in zip(codecs, _named(codecs), strict=True):
+        if codec["name"].startswith("numcodecs."):
+            try:
+                numcodecs.get_codec({**settings, "id": name})
+            except numcodecs.errors.UnknownCodecError:
+                raise ValueError(f"its codec {name!r} is not installed") from None
+        _check_installed(settings.get("codecs", []))
+
+
 def _grid(shape: Any, chunks: Any, field: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
     for name, sizes in (("shape", shape), (field, chunks)):
         if not isinstance(sizes, list) or any(type(size) is not int or size < 0 for size in sizes):
             raise ValueError(f"its {name} is {sizes}, not a list of whole numbers")
         if math.prod(size or 1 for size in sizes) >= COUNT_LIMIT // 16:
             raise ValueError(f"its {name} {sizes} is too large to address")
+    if len(shape) > RANK_LIMIT:
+        raise ValueError(f"its shape has {len(shape)} dimensions; the limit is {RANK_LIMIT}")
     if len(shape) != len(chunks) or (0 in chunks and 0 not in shape):
         raise ValueError(f"its {field} {chunks} does not fit the shape {shape}")
     return tuple(shape), tuple(size or 1 for size in chunks)

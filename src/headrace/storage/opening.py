@@ -13,6 +13,9 @@ from headrace.storage.locations import open_objects
 from headrace.storage.nodes import read_node
 from headrace.storage.objects import Archive
 from headrace.storage.reader import ChunkFormat, ChunkReader
+from headrace.units import GiB, format_bytes
+
+DEVICE_LIMIT_BYTES = GiB
 
 _CHECKSUMS = frozenset({"crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3", "gzip", "zlib", "bz2"})
 _DEVICE_KINDS = {"zstd": pieces.ZSTD, "lz4": pieces.LZ4, "lz4hc": pieces.LZ4}
@@ -41,7 +44,9 @@ def open_reader(
         reason = f"the codec chain {' > '.join(layout.codecs)} is not one that is decoded directly"
     else:
         return Reader(
-            fetcher, _format(fetcher, layout.chain, _why_not_on_device(layout.chain)), strict=strict
+            fetcher,
+            _format(fetcher, layout.chain, _why_not_on_device(layout.chain, layout.chunk_bytes)),
+            strict=strict,
         )
     return Reader(fetcher, _format(fetcher, None, reason), strict=strict)
 
@@ -62,13 +67,15 @@ def _compressor_name(chain: Chain) -> str | None:
     return chain.settings.get("cname", "lz4") if chain.compressor == "blosc" else chain.compressor
 
 
-def _why_not_on_device(chain: Chain) -> str:
+def _why_not_on_device(chain: Chain, chunk_bytes: int) -> str:
     if chain.compressor is None:
         return "the chunks are not compressed"
     if _compressor_name(chain) not in _DEVICE_KINDS:
         return f"{_compressor_name(chain)} is not decoded on the device"
     if chain.settings.get("checksum"):
         return "zstd's own checksum can be verified only on the host"
+    if chunk_bytes > DEVICE_LIMIT_BYTES:
+        return f"chunks above {format_bytes(DEVICE_LIMIT_BYTES)} are not decoded on the device"
     return ""
 
 
