@@ -12,6 +12,7 @@ from headrace.units import KiB
 Words = NDArray[np.uint64]
 
 _CACHED_BYTES = 16 * KiB  # this much of the batch stays in the first-level cache while every query passes
+_UNCOUNTED = -1
 
 
 def padded(fingerprints: NDArray[np.uint8], multiple_bytes: int) -> NDArray[np.uint8]:
@@ -77,11 +78,16 @@ def _search(
     row_bits = np.empty(max(1, _CACHED_BYTES // (8 * rows.shape[1])), np.int64)
     for start in range(0, len(rows), len(row_bits)):
         cached = rows[start : start + len(row_bits)]
-        for row in range(len(cached)):
-            row_bits[row] = _bits_shared(cached, row, cached, row)
+        row_bits[:] = _UNCOUNTED
         for query in range(len(queries)):
+            # No score exceeds common / query_bits. Rounding down keeps the bound safe.
+            least_common = int(query_bits[query] * max(scores[query, 0], threshold))
             for row in range(len(cached)):
                 common = _bits_shared(cached, row, queries, query)
+                if common < least_common:
+                    continue
+                if row_bits[row] == _UNCOUNTED:
+                    row_bits[row] = _bits_shared(cached, row, cached, row)
                 score = common / max(query_bits[query] + row_bits[row] - common, 1)
                 # Rows come in order, so one that only ties with the worst loses to it.
                 if score > scores[query, 0] and score >= threshold:
