@@ -1,0 +1,72 @@
+"""What the trajectory workloads have in common: their parameters, and how they report frames with NaN."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import PositiveInt
+
+from headrace.outputs import Partial
+from headrace.source import Source
+from headrace.workload import Chart, Finished, Plan, Tolerance, Workload
+from headrace.workloads.molecular.topology import Topology
+from headrace.workloads.molecular.trajectory import Trajectory
+
+
+class TrajectoryAnalysis(Workload):
+    """A workload over frames. Each declares a `Sum` named `nan_frames`, of shape (1,)."""
+
+    # Near zero a root magnifies rounding: 1e-10 Å² in a mean square is 1e-5 Å.
+    tolerance: ClassVar[Tolerance] = Tolerance(absolute=2e-5, relative=1e-7)
+
+    start: int | None = None
+    """The first frame, from 0. A negative one counts from the end."""
+    stop: int | None = None
+    """The frame to stop before."""
+    step: PositiveInt = 1
+    """Take every step-th frame."""
+    topology: Path | None = None
+    """A file that gives the atoms' names, residues, masses and bonds, in place of the store's."""
+    variable: str | None = None
+    """The array of positions, where it is neither `positions` nor a ZarrMD store's only one."""
+
+    def open(self, source: Source) -> tuple[Trajectory, Topology]:
+        trajectory = Trajectory.open(source, self.variable, slice(self.start, self.stop, self.step))
+        return trajectory, Topology(trajectory, self.topology)
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        return self.finished({}, merged, f"Their {self.name} is NaN.")
+
+    def finished(self, columns: Mapping[str, Any], merged: Mapping[str, Partial], effect: str) -> Finished:
+        count = nan_frames(merged)
+        warning = (
+            f"{self.name}: frames with a NaN or infinite position among the selected atoms: {count}. {effect}"
+        )
+        return Finished(columns, {"nan_frames": count}, [warning] if count else [])
+
+
+class TrajectoryAverage(TrajectoryAnalysis):
+    """A workload that averages over frames. Its sums leave out the frames with NaN, and `finish` decides."""
+
+    skip_nan: bool = False
+    """Leave out frames that hold a NaN. Otherwise one such frame makes the result NaN."""
+
+    def frames_used(self, merged: Mapping[str, Partial], frame_count: int) -> float:
+        """The divisor of an average: NaN where there is no answer."""
+        used = frame_count - nan_frames(merged)
+        return used if used == frame_count or (used and self.skip_nan) else float("nan")
+
+    def averaged(self, columns: Mapping[str, Any], merged: Mapping[str, Partial]) -> Finished:
+        effect = (
+            "They are left out." if self.skip_nan else "The result is NaN; -p skip_nan=true leaves them out."
+        )
+        return self.finished(columns, merged, effect)
+
+
+def nan_frames(merged: Mapping[str, Partial]) -> int:
+    return int(merged["nan_frames"][0].sum())
+
+
+def series_chart(labels: Mapping[str, Any], column: str, title: str) -> Chart:
+    x, x_title = ("time", "Time (ps)") if "time" in labels else ("frame", "Frame")
+    return Chart(x, column, x_title, title)

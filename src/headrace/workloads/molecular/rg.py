@@ -1,0 +1,78 @@
+"""Radius of gyration over time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.kernels import CudaSource
+from headrace.outputs import Rows, Sum
+from headrace.source import Source
+from headrace.workload import Batch, Plan
+from headrace.workloads.molecular.analysis import TrajectoryAnalysis, series_chart
+from headrace.workloads.molecular.moments import THREADS, launch_moments, moments, root_or_nan, scratch
+from headrace.workloads.molecular.topology import Selection, Weights
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
+
+
+class Rg(TrajectoryAnalysis):
+    """Radius of gyration of each frame.
+
+    rg = sqrt(Σ w |x - c|² / Σ w), where c = Σ w x / Σ w.
+    """
+
+    select: Selection = None
+    """The atoms: indices or an MDAnalysis selection. By default all."""
+    weights: Weights | None = None
+    """`none` or `mass`. By default `mass` where masses are known."""
+
+    def plan(self, source: Source) -> Plan:
+        trajectory, topology = self.open(source)
+        atoms = topology.select(self.select, "select")
+        weights = self.weights or ("none" if topology.masses is None else "mass")
+        table = topology.weights(atoms, weights)[:, None]
+        topology.warn_if_split(atoms)
+        compute_scratch, kernel_scratch = scratch(trajectory, atoms)
+        labels = trajectory.labels()
+        return Plan(
+            inputs={"positions": trajectory.input},
+            split=("frame",),
+            outputs={"rg": Rows(), "nan_frames": Sum()},
+            constants={"atoms": atoms, "table": table},
+            context=(int(atoms[0]), trajectory.angstroms),
+            labels=labels,
+            attrs={
+                "units": {"time": "ps", "rg": "angstrom"},
+                "weights": weights,
+                "centre": "weighted",
+                "atoms": len(atoms),
+            },
+            chart=series_chart(labels, "rg", "Radius of gyration (Å)"),
+            compute_scratch=compute_scratch,
+            kernel_scratch=kernel_scratch,
+            core_bytes_per_second=1e9,
+        )
+
+    def compute(self, batch: Batch) -> Mapping[str, Any]:
+        pivot, angstroms = batch.context
+        with np.errstate(invalid="ignore", over="ignore"):
+            first, second = moments(
+                batch["positions"], batch.constants["atoms"], batch.constants["table"], pivot
+            )
+            rg = root_or_nan(second - np.vecdot(first[:, :, 0], first[:, :, 0])) * angstroms
+        return {"rg": rg, "nan_frames": np.isnan(rg).sum(keepdims=True)}
+
+    def kernel(self, batch: Batch) -> Mapping[str, Any]:
+        pivot, angstroms = batch.context
+        partials = launch_moments(batch, batch.constants["atoms"], batch.constants["table"], pivot)
+        frames, segments, _ = partials.shape
+        rg, nan_frames = batch.xp.empty(frames), batch.xp.zeros(1, np.int64)
+        CUDA.launch(
+            "gyration",
+            -(-frames // THREADS),
+            THREADS,
+            (partials, frames, segments, angstroms, rg, nan_frames),
+        )
+        return {"rg": rg, "nan_frames": nan_frames}

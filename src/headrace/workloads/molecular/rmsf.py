@@ -1,0 +1,124 @@
+"""Fluctuation of each atom about its mean position."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from headrace.kernels import CudaSource, c_type
+from headrace.outputs import Partial, Sum
+from headrace.source import Source
+from headrace.workload import Batch, Chart, Finished, Plan
+from headrace.workloads.molecular.analysis import TrajectoryAverage, nan_frames
+from headrace.workloads.molecular.moments import THREADS, blocks, root_or_nan, scratch
+from headrace.workloads.molecular.reference import Reference
+from headrace.workloads.molecular.superposition import Group, Superposition
+from headrace.workloads.molecular.topology import Selection
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
+_THREAD_FRAMES = 64
+
+
+class _Context(NamedTuple):
+    superposition: Superposition
+    frame_count: int
+
+
+class Rmsf(TrajectoryAverage):
+    """Root-mean-square fluctuation of each atom about its mean position, after superposition.
+
+    rmsf = sqrt(<|d|²> - |<d>|²) over frames, where d is the superposed atom's step from its place in the
+    reference. Steps are short, so the difference loses no digits that matter.
+    """
+
+    select: Selection = None
+    """The atoms to report: indices or an MDAnalysis selection. By default all."""
+    fit: Selection = None
+    """The atoms to superpose. By default those of `select`."""
+    reference: int | Literal["mean"] | Path = 0
+    """A frame of the store, a structure file, or `mean`: the average after a fit to frame 0, in a pass of its own."""
+
+    def plan(self, source: Source) -> Plan:
+        trajectory, topology = self.open(source)
+        reference = Reference(trajectory, 0 if self.reference == "mean" else self.reference)
+
+        def group(selection: Selection, parameter: str) -> Group:
+            atoms = topology.select(selection, parameter)
+            return Group(
+                atoms, topology.weights(atoms, "none"), reference.positions(atoms, selection, parameter)
+            )
+
+        chosen = group(self.select, "select")
+        fit = chosen if self.fit is None else group(self.fit, "fit")
+        topology.warn_if_split(fit.atoms, chosen.atoms)
+        superposition, constants = Superposition.prepare(fit, chosen, trajectory.angstroms)
+        compute_scratch, kernel_scratch = scratch(trajectory, fit.atoms, chosen.atoms)
+        return Plan(
+            inputs={"positions": trajectory.input},
+            split=("frame",),
+            outputs={"steps": Sum(), "nan_frames": Sum()},
+            constants={**constants, "atoms": chosen.atoms, "places": chosen.reference - fit.centre},
+            context=_Context(superposition, len(trajectory.frames)),
+            attrs={
+                "units": {"rmsf": "angstrom"},
+                "superposition": "least squares, unweighted; translation and rotation, no reflection",
+                "about": "the mean position, with divisor n",
+                "fit_atoms": len(fit.atoms),
+            },
+            chart=Chart("atom", "rmsf", "Atom", "RMSF (Å)"),
+            earlier=self._mean_structure() if self.reference == "mean" else None,
+            compute_scratch=compute_scratch,
+            kernel_scratch=kernel_scratch,
+            core_bytes_per_second=4e8,
+        )
+
+    def _mean_structure(self) -> "MeanStructure":
+        fit = self.select if self.fit is None else self.fit
+        return MeanStructure(**{**dict(self), "select": fit, "fit": None, "reference": 0})
+
+    def compute(self, batch: Batch) -> Mapping[str, Any]:
+        """`steps` has a row for each atom: the sums of d, then the sum of |d|²."""
+        poses = batch.context.superposition.compute(batch)
+        atoms, places = batch.constants["atoms"], np.ascontiguousarray(batch.constants["places"].T)
+        sums, squares = np.zeros(places.shape), np.zeros(places.shape)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for frames, block in blocks(batch["positions"], atoms, poses.centres):
+                steps = poses.rotations[frames].transpose(0, 2, 1) @ block
+                steps -= places
+                steps[np.isnan(poses.rmsd[frames])] = 0
+                sums += steps.sum(axis=0)
+                squares += np.einsum("fxa,fxa->xa", steps, steps)
+        return {"steps": np.column_stack([*sums, squares.sum(axis=0)]), "nan_frames": poses.nan_frames}
+
+    def kernel(self, batch: Batch) -> Mapping[str, Any]:
+        poses = batch.context.superposition.kernel(batch)
+        positions, atoms = batch["positions"], batch.constants["atoms"]
+        steps = batch.xp.zeros((len(atoms), 4))
+        threads = len(atoms) * -(-len(positions) // _THREAD_FRAMES)
+        selection = (atoms, len(atoms), batch.constants["places"])
+        CUDA.launch(
+            "sum_steps",
+            -(-threads // THREADS),
+            THREADS,
+            (positions, *positions.shape[:2], *selection, poses.centres, poses.rotations, poses.rmsd, steps),
+            REAL=c_type(positions.dtype),
+            THREAD_FRAMES=_THREAD_FRAMES,
+        )
+        return {"steps": steps, "nan_frames": poses.nan_frames}
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        means = merged["steps"][0] / self.frames_used(merged, plan.context.frame_count)
+        rmsf = root_or_nan(means[:, 3] - np.vecdot(means[:, :3], means[:, :3]))
+        atoms = plan.constants["atoms"].astype(np.int64)
+        return self.averaged({"atom": atoms, "rmsf": rmsf * plan.context.superposition.angstroms}, merged)
+
+
+class MeanStructure(Rmsf):
+    """The average of the superposed frames, as the table that a later pass fits to."""
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        used = max(1, plan.context.frame_count - nan_frames(merged))
+        places = plan.constants["places"] + merged["steps"][0][:, :3] / used
+        mean = Group(plan.constants["atoms"], plan.constants["fit_table"][:, 0], places)
+        return Finished({"fit_table": mean.table(mean.centre)})
