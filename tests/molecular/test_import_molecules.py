@@ -5,8 +5,11 @@ import csv
 import gzip
 import json
 import lzma
+import sys
+from subprocess import PIPE
 
 import numpy as np
+import psutil
 import pytest
 import xarray as xr
 import zarr
@@ -263,3 +266,18 @@ def test_what_cannot_work_is_refused_and_leaves_no_store(load, out, files, optio
 def test_a_path_that_is_no_file_is_refused(tmp_path, out, name, message):
     with pytest.raises(InputError, match=message):
         import_molecules([tmp_path / name], out)
+
+
+def test_workers_end_with_a_killed_import(out):
+    script = (
+        "import sys; from headrace.importers import molecules\n"
+        "molecules.TASK_RECORDS = 5; calls = iter(range(10**6))\n"
+        "def pause(done, total): next(calls) == 10 and input('working\\n')\n"
+        "molecules.import_molecules(*sys.argv[1:], workers=2, progress=pause)"
+    )
+    with psutil.Popen([sys.executable, "-c", script, nci_smiles(), out], stdin=PIPE, stdout=PIPE) as importer:
+        assert importer.stdout.readline() == b"working\n"
+        assert len(importer.children()) >= 2
+        importer.kill()
+        importer.communicate(timeout=30)  # the workers hold the pipe open for as long as they live
+    assert not out.exists()

@@ -1,9 +1,12 @@
 """Compound files to a fingerprint store."""
 
 import csv
+import os
 import shutil
 import signal
 import tempfile
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -27,7 +30,9 @@ from headrace.workloads.molecular.fingerprint_sets import FINGERPRINTS, IDS
 
 CHUNK_BYTES = 1 * MiB
 SHARD_CHUNKS = 32
-ID_CHUNK_ROWS = 4096
+MOST_SHARD_ROWS = 1 << 18
+"""A shard's ids wait in memory, which for narrow fingerprints is the larger cost."""
+ID_CHUNK_ROWS = 512
 """A search reads a chunk of ids for each hit, so these are small."""
 TASK_RECORDS = 1000
 LISTED_REJECTIONS = 20
@@ -162,10 +167,7 @@ def _convert_all(
     # Unlike the standard library's, these workers neither fork threads nor run the caller's script again.
     loky = require("joblib.externals.loky", "molecular")
     workers = workers or loky.cpu_count()
-    # Ctrl-C reaches every process of the terminal, and only this one should answer it.
-    pool = loky.ProcessPoolExecutor(
-        workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
-    )
+    pool = loky.ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
     waiting = deque[Any]()
     try:
         for path, done_bytes, records, notation in chain([following], tasks):
@@ -175,6 +177,18 @@ def _convert_all(
         yield from starmap(_result, waiting)
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    """Make a worker leave Ctrl-C to its parent, and end when the parent does, even if that was killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _result(path: Path, done_bytes: int, future: Any) -> tuple[Path, int, Converted]:
@@ -192,7 +206,7 @@ class _Writer:
 
     def __init__(self, folder: Path, kind: Kind, computed: bool) -> None:
         chunk_rows = 1 << ((CHUNK_BYTES // kind.row_bytes).bit_length() - 1)
-        self.rows, self._shard_rows = 0, SHARD_CHUNKS * chunk_rows
+        self.rows, self._shard_rows = 0, max(chunk_rows, min(SHARD_CHUNKS * chunk_rows, MOST_SHARD_ROWS))
         self._packed, self._names = bytearray(), list[str]()
         made_by = {"rdkit": require("rdkit", "molecular").__version__} if computed else {}
         group = zarr.create_group(folder)
@@ -210,7 +224,8 @@ class _Writer:
             IDS,
             shape=(0,),
             dtype=str,
-            chunks=(ID_CHUNK_ROWS,),
+            chunks=(min(ID_CHUNK_ROWS, self._shard_rows),),
+            shards=(self._shard_rows,),
             compressors=compressors(),
             dimension_names=("compound",),
         )
