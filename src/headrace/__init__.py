@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.api.batches import batches as batches
+    from headrace.api.result import Result as Result
     from headrace.api.run import run as run
     from headrace.errors import HeadraceError as HeadraceError
+    from headrace.settings import Settings as Settings
     from headrace.workload import Workload as Workload
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "HeadraceError": "errors",
+    "Result": "api.result",
+    "Settings": "settings",
     "Workload": "workload",
     "batches": "api.batches",
     "run": "api.run",

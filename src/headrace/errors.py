@@ -5,7 +5,10 @@ import importlib
 import importlib.metadata
 import json
 import shlex
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlparse
 
@@ -58,6 +61,18 @@ def choices(found: str, known: Iterable[str]) -> str:
     if not names:
         return "There are none to choose from."
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def blame(error: BaseException) -> str:
+    """An exception from a user's code, with the deepest line of it that is the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (str(Path(__file__).parent), "<", *(sysconfig.get_path(key) for key in ("stdlib", "purelib")))
+    own = [frame for frame in frames if not frame.filename.startswith(libraries) and frame.line]
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError) or not frames:
+        return text
+    frame = (own or frames)[-1]
+    return f"{text}\n  at {frame.filename}, line {frame.lineno}, in {frame.name}\n    {frame.line}"
 
 
 def install_command(extra: str) -> str:

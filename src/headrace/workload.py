@@ -79,6 +79,8 @@ class Plan:
     """Peak temporaries of `compute`, as a multiple of the batch's input arrays. The memory budget counts it."""
     kernel_scratch: float | None = None
     """The same for `kernel`, where there is one."""
+    fixed_scratch_bytes: int = 0
+    """Temporaries and reductions of one batch that do not grow with it."""
     core_bytes_per_second: float = 5e8
     """Roughly how much input one CPU core computes. Slow workloads get smaller parts and batches."""
 

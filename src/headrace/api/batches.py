@@ -1,0 +1,129 @@
+"""The loader alone, for a loop of one's own."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from headrace.devices.interface import Device, Mark
+from headrace.devices.machine import find_machine, open_device
+from headrace.engine.budget import budget_of
+from headrace.engine.feeds import Region
+from headrace.engine.layout import choose_layout
+from headrace.engine.loader import Lane, Loader
+from headrace.engine.passes import Pass, make_member
+from headrace.engine.record import Record
+from headrace.engine.schedule import Schedule, Scheduler
+from headrace.engine.steps import format_of
+from headrace.errors import InputError
+from headrace.outputs import Sum
+from headrace.settings import Settings, validated
+from headrace.source import Variable
+from headrace.storage.source import open_source
+from headrace.units import MiB, parse_bytes
+from headrace.workload import Array, Input, Plan
+from headrace.workloads.general.copy import Copy
+
+_OF_RUNS_ONLY = ("workers", "scheduler", "part_size", "overwrite")
+_LARGEST_ROW_BYTES = 256 * MiB
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    data: Array
+    """Stored values: a CuPy array that is ready on the current stream, or a NumPy array on the CPU."""
+    region: tuple[slice, ...]
+    """Where it lies in the array."""
+
+
+def batches(
+    store: str | Path, variable: str | None = None, *, reuse: bool = False, **settings: Any
+) -> Generator[LoadedBatch, None, None]:
+    """An array's batches, in order, loaded ahead of the loop that takes them.
+
+    A batch holds whole rows of the first axis, unless one row of chunks is larger than `batch_size` or
+    256 MiB. Its data is the caller's own. With `reuse` it is only lent, until the current stream has passed
+    the work that was queued before the next batch is asked for.
+    """
+    if misplaced := [name for name in _OF_RUNS_ONLY if name in settings]:
+        raise InputError(f"The setting {misplaced[0]!r} belongs to `run`; `batches` reads in this process.")
+    chosen = validated(
+        Settings, {name: value for name, value in settings.items() if value is not None}, "setting"
+    )
+    array = open_source(store, cache=chosen.cache).variable(variable)
+    formats, machine = {array.location: format_of(array)}, find_machine(chosen.device)
+    if 0 in array.shape:
+        return (batch for batch in ())
+    plan = Plan({"values": Input(array)}, _split(array, chosen), {"unused": Sum()}, compute_scratch=not reuse)
+    work, budget = Pass((make_member("batches", Copy(), plan, final=False),)), budget_of(machine, chosen)
+    layout = choose_layout(work, budget, None)
+    layout = replace(layout, grid=replace(layout.grid, part=layout.grid.cells))
+    schedule = Scheduler(work, layout, formats, machine, budget).fit(chosen)
+    regions = layout.grid.batches(0, schedule.batch)
+    return _stream(work, schedule, open_device(machine.devices[0]), chosen, regions, reuse)
+
+
+def _split(array: Variable, settings: Settings) -> tuple[str, ...]:
+    if isinstance(settings.batch_size, int) or not array.dims:
+        return array.dims[:1]
+    row_bytes = min(array.chunks[0], array.shape[0]) * math.prod(array.shape[1:]) * array.dtype.itemsize
+    limit = parse_bytes(settings.batch_size) if settings.batch_size else _LARGEST_ROW_BYTES
+    budgets = [budget // 8 for budget in (settings.host_memory, settings.device_memory) if budget]
+    return array.dims[:1] if row_bytes <= min([limit, *budgets]) else array.dims
+
+
+def _stream(
+    work: Pass, schedule: Schedule, device: Device, settings: Settings, regions: Iterator[Region], reuse: bool
+) -> Generator[LoadedBatch, None, None]:
+    feed = work.feeds[0]
+    whole = tuple(slice(0, size) for size in feed.variable.shape)
+    lent: dict[Lane, tuple[Mark, Array]] = {}  # The array must outlive the caller's work on it.
+
+    def take_back(lane: Lane) -> None:
+        if lane in lent:
+            lent[lane][0].wait()
+            del lent[lane]
+            lane.release()
+
+    def load(lane: Lane, region: Region) -> Array:
+        with device.bound():
+            take_back(lane)
+            what = loader.load(lane, region, Record()).gathers[feed.key]
+            data = lane.stream.launch(lambda: device.gather(*what))
+            lane.stream.mark().wait()
+            if device.shares_host_memory and not reuse and data().base is not None:
+                lane.give_away()
+            return data()
+
+    def send(lane: Lane) -> None:
+        if (region := next(regions, None)) is not None:
+            loading.append((lane, region, threads.submit(load, lane, region)))
+
+    loading: deque[tuple[Lane, Region, Future[Array]]] = deque()
+    with ExitStack() as resources:
+        with device.bound():
+            loader = Loader(work, schedule, device, settings, resources)
+        for lane in loader.lanes:
+            resources.callback(take_back, lane)
+        threads = resources.enter_context(ThreadPoolExecutor(schedule.lanes, "headrace lane"))
+        resources.callback(loader.crew.stop)
+        for lane in loader.lanes:
+            send(lane)
+        while loading:
+            lane, region, future = loading.popleft()
+            data = future.result()
+            with device.bound():
+                stream = device.callers_stream()
+                own = data if reuse or device.shares_host_memory else data.copy()
+            try:
+                yield LoadedBatch(own, (*region, *whole[len(region) :]))
+            finally:
+                if not device.shares_host_memory:
+                    with device.bound():
+                        lent[lane] = stream.mark(), data
+            del data, own, future
+            send(lane)

@@ -1,0 +1,101 @@
+"""What a pass needs in memory, worked out before anything is allocated."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace import pieces
+from headrace.devices.machine import Machine
+from headrace.engine.partition import Box, Coverage
+from headrace.engine.passes import Member, Pass
+from headrace.outputs import Rows, Tiles
+from headrace.settings import Settings
+from headrace.storage.reader import ChunkFormat
+from headrace.workload import Workload
+
+Formats = Mapping[str, ChunkFormat]
+"""By each variable's location."""
+
+_SHARE_OF_FREE = 0.5
+_ZSTD_SCRATCH = 3.1  # nvCOMP's, as a multiple of the decoded bytes.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One worker's share of the run's memory and cores."""
+
+    host_bytes: int
+    device_bytes: int
+    """0 where batches live in host memory."""
+    cores: int
+
+    @property
+    def batch_room_bytes(self) -> int:
+        return self.device_bytes or self.host_bytes
+
+
+def budget_of(machine: Machine, settings: Settings, workers: int = 1) -> Budget:
+    """`workers` share this machine, spread evenly over its devices."""
+    host = settings.host_memory or int(machine.free_host_bytes * _SHARE_OF_FREE)
+    device = settings.device_memory or int(machine.free_device_bytes * _SHARE_OF_FREE)
+    per_device = math.ceil(workers / len(machine.devices))
+    return Budget(
+        host // workers,
+        0 if machine.kind == "cpu" else max(device // per_device, 1),
+        max(machine.cores // workers, 1),
+    )
+
+
+def lane_bytes(coverage: Coverage, batch: Box, formats: Formats, kind: str, decode: str) -> int:
+    """The peak of one batch in flight, on a device of this kind."""
+    work, lengths = coverage.work, coverage.grid.lengths(batch)
+    total = 0.0
+    for feed in work.fetches:
+        form, chunks = formats[feed.variable.location], coverage.most_chunks(feed, batch)
+        total += chunks * form.chunk_bytes
+        if decode == "device" and form.device_kinds:
+            scratch = _ZSTD_SCRATCH * (pieces.ZSTD in form.device_kinds) + form.shuffled
+            total += chunks * (form.encoded_bytes + scratch * form.chunk_bytes)
+    region = tuple(slice(0, length) for length in lengths)
+    passing = [_scratch_bytes(member, lengths, kind) for member in work.members]
+    for feed in work.feeds:
+        # Only a batch that starts on a chunk's edge everywhere is sure to need no gathering.
+        regular = all(
+            not any(a.halo) and a.split in (None, 0) and isinstance(a.selected, range) for a in feed.axes
+        )
+        if regular and feed.cover(region, formats[feed.variable.location])[1].in_place():
+            continue
+        total += feed.array_bytes(lengths)
+        if kind != "cuda":  # NumPy joins the chunks, and scales in float64.
+            wide = feed.array_bytes(lengths) * (8 / feed.dtype.itemsize if feed.packing.rescales else 1)
+            passing.append(coverage.most_chunks(feed, batch) * feed.chunk_bytes + wide)
+    return math.ceil(
+        total + max(passing) + output_bytes(work, lengths, Tiles) + output_bytes(work, lengths, Rows)
+    )
+
+
+def output_bytes(work: Pass, lengths: Sequence[int], kind: type[Rows] | type[Tiles]) -> int:
+    total = 0
+    for member in work.members:
+        for output in member.plan.outputs.values():
+            if isinstance(output, kind):
+                sizes = output.sizes if isinstance(output, Tiles) else {}
+                others = math.prod(size for dim, size in sizes.items() if dim not in work.split)
+                total += math.prod(lengths) * others * np.dtype(output.dtype).itemsize
+    return total
+
+
+def _scratch_bytes(member: Member, lengths: Sequence[int], kind: str) -> float:
+    plan = member.plan
+    factor = plan.compute_scratch
+    if (
+        kind == "cuda"
+        and type(member.workload).kernel is not Workload.kernel
+        and plan.kernel_scratch is not None
+    ):
+        factor = plan.kernel_scratch
+    return (
+        factor * sum(feed.array_bytes(lengths) for feed in member.feeds.values()) + plan.fixed_scratch_bytes
+    )

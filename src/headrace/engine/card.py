@@ -1,0 +1,145 @@
+"""The run card: what ran, where, with which settings, and how it went."""
+
+import functools
+import importlib.metadata
+import platform
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import headrace
+from headrace.engine.ledger import FORMAT
+from headrace.engine.metrics import BOTTLENECKS, Metrics, stage_times
+from headrace.engine.partition import Coverage
+from headrace.engine.passes import Member
+from headrace.engine.preparation import Prepared, result_names
+from headrace.engine.record import Record
+from headrace.engine.results import about
+from headrace.engine.schedule import Schedule
+from headrace.engine.steps import Step
+from headrace.source import Variable
+from headrace.storage.tiles import strict_json
+from headrace.units import exact_bytes
+
+Card = dict[str, Any]
+
+_LIBRARIES = ("numpy", "zarr", "numba", "pyarrow", "prefect", "distributed")
+_GPU_LIBRARIES = ("cupy-cuda13x", "cupy-cuda12x", "nvidia-libnvcomp-cu13", "nvidia-libnvcomp-cu12")
+_UNCHECKED = "no checksum guards these chunks, so damage inside one can go unnoticed; --decode host is safer"
+
+
+def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[str, Any]) -> Card:
+    """The part of the card that is known before anything runs."""
+    job, machine, steps = prepared.job, prepared.machine, prepared.steps
+    members = [member for step in steps for member in step.work.members if member.final]
+    return {
+        "format": FORMAT,
+        "status": "running",
+        "store": job.store,
+        "workloads": [_workload(member, facts.get(member.name, {})) for member in members],
+        "settings": settings_used(prepared, steps[-1], schedules[-1]),
+        "device_reason": machine.reason,
+        "parts_total": sum(step.layout.grid.parts_total for step in steps),
+        "passes": [_pass(step, schedule) for step, schedule in zip(steps, schedules, strict=True)],
+        "warnings": list(prepared.source.warnings),
+        "hardware": {"device": machine.name, "devices": list(machine.devices), "cores": machine.cores},
+        "versions": _versions(machine.kind),
+    }
+
+
+def describe_progress(metrics: Mapping[str, Metrics], seconds: float) -> Card:
+    """`metrics` has the steps that ran; `seconds` is the whole run's wall time."""
+    total, limiting = Record(), Counter[str]()
+    for own in metrics.values():
+        total.add(own.total())
+        limiting.update(own.limiting_seconds())
+    shares = {stage: float(limiting[stage]) for stage in BOTTLENECKS}
+    shares["overhead"] += max(seconds - sum(own.seconds for own in metrics.values()), 0)
+    return {
+        "seconds": seconds,
+        "input_bytes": round(total.counts["input_bytes"]),
+        "bytes_per_second": total.counts["input_bytes"] / seconds,
+        "bottleneck": max(shares, key=shares.__getitem__),
+        "limiting_seconds": shares,
+        "stages": stage_times(total),
+        "counts": {name: round(count) for name, count in sorted(total.counts.items())},
+        "peak_device_bytes": max(
+            (w.peak_device_bytes for m in metrics.values() for w in m.workers.values()), default=0
+        ),
+    }
+
+
+def settings_used(prepared: Prepared, step: Step, schedule: Schedule) -> dict[str, Any]:
+    """As keywords that `run` accepts."""
+    settings, machine, budget = prepared.job.settings, prepared.machine, prepared.budget
+    grid = step.layout.grid
+    chosen = {
+        "device": machine.kind
+        if settings.device == "auto" or machine.kind not in settings.device
+        else settings.device,
+        "batch_size": exact_bytes(schedule.batch_bytes),
+        "prefetch": schedule.prefetch,
+        "readers": schedule.readers,
+        "workers": prepared.workers,
+        "decode": schedule.decode,
+        "host_memory": settings.host_memory or budget.host_bytes * prepared.workers,
+        "device_memory": settings.device_memory or budget.device_bytes or None,
+        "part_size": Coverage(step.work, grid).bytes(grid.part),
+    }
+    return settings.model_dump(mode="json") | chosen
+
+
+def _workload(member: Member, facts: Mapping[str, Any]) -> Card:
+    chart = asdict(member.plan.chart) if member.plan.chart else None
+    note = about(member)
+    return {
+        "name": member.name,
+        "params": note["params"],
+        "attrs": strict_json(member.plan.attrs),
+        "results": result_names(member),
+        "facts": strict_json(facts),
+        "chart": chart,
+    }
+
+
+def _pass(step: Step, schedule: Schedule) -> Card:
+    grid = step.layout.grid
+    return {
+        "name": step.name,
+        "input_bytes": Coverage(step.work, grid).input_bytes,
+        "parts": grid.parts_total,
+        "batch_bytes": schedule.batch_bytes,
+        "batch_shape": dict(zip(step.work.split, grid.lengths(schedule.batch), strict=True)),
+        "batches_in_flight": schedule.lanes,
+        "amplification": schedule.amplification,
+        "planned_host_bytes": schedule.host_bytes,
+        "planned_device_bytes": schedule.device_bytes,
+        "inputs": [_input(step, variable, schedule) for variable in step.work.variables],
+    }
+
+
+def _input(step: Step, variable: Variable, schedule: Schedule) -> Card:
+    form = step.formats[variable.location]
+    on_device = schedule.decode == "device" and bool(form.device_kinds)
+    return {
+        "name": variable.name,
+        "shape": list(variable.shape),
+        "chunks": list(variable.chunks),
+        "shards": form.shards and list(form.shards),
+        "dtype": str(variable.dtype),
+        "codecs": list(form.codecs),
+        "route": "device" if on_device else "host" if form.direct else "zarr-python",
+        "route_reason": form.reason or schedule.decode_reason,
+        "checksummed": form.checksummed,
+        **({"caution": _UNCHECKED} if on_device and not form.checksummed else {}),
+    }
+
+
+@functools.cache
+def _versions(kind: str) -> dict[str, str]:
+    versions = {"headrace": headrace.__version__, "python": platform.python_version()}
+    for name in _LIBRARIES + (_GPU_LIBRARIES if kind == "cuda" else ()):
+        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    return versions

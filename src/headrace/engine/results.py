@@ -1,0 +1,119 @@
+"""A step's results: making room for its arrays, and gathering its parts into tables."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from headrace.engine.identity import parameters
+from headrace.engine.ledger import FORMAT, remove
+from headrace.engine.parts import Markers, merge
+from headrace.engine.passes import Member, Pass, earlier_name, users_code
+from headrace.engine.steps import Step
+from headrace.errors import WorkloadError
+from headrace.outputs import Partial, Reduction, Rows, Tiles
+from headrace.source import Source
+from headrace.storage import tiles
+from headrace.storage.durable import sync, sync_tree, writing
+from headrace.storage.tables import Columns, write_table
+from headrace.workload import Finished
+
+
+def about(member: Member) -> dict[str, Any]:
+    """The note that each result file carries."""
+    own = {"format": FORMAT, "workload": member.workload.name, "params": parameters(member.workload)}
+    return own | dict(tiles.strict_json(member.plan.attrs))
+
+
+def make_room(step: Step) -> None:
+    """Create the folders and the empty stores that an engine writes into."""
+    with writing(step.folder):
+        for folder in (Markers(step).folder, step.temporaries):
+            folder.mkdir(parents=True, exist_ok=True)
+        for member in step.work.members:
+            if member.outputs(Tiles) and not step.store(member.name).exists():
+                _create_store(step, member)
+        tiles.sync_names([Markers(step).folder], step.folder.parent)
+
+
+def _create_store(step: Step, member: Member) -> None:
+    draft, store = step.temporaries / "store", step.store(member.name)
+    remove(draft)
+    group = zarr.create_group(draft, attributes={"headrace": about(member)})
+    coordinates = {}
+    for name, output in member.outputs(Tiles).items():
+        array = step.layout.arrays[member.name][name]
+        own = tiles.fitting(
+            {k: v for k, v in member.plan.coordinates.items() if k not in member.plan.outputs}, array
+        )
+        tiles.create_array(group, name, array, output.fill, {**output.attrs, **tiles.links(own)})
+        coordinates |= own
+    tiles.write_coordinates(group, coordinates)
+    tiles.consolidate(draft)
+    sync_tree(draft)
+    store.parent.mkdir(exist_ok=True)
+    draft.rename(store)
+    sync(store.parent)
+
+
+def finish(step: Step, member: Member, source: Source) -> Finished:
+    """Merge a member's reductions over all parts, in index order, and let the workload make its table."""
+    reductions = {
+        name: output for name, output in member.plan.outputs.items() if isinstance(output, Reduction)
+    }
+    markers, widths = Markers(step), {name: len(output.identity) for name, output in reductions.items()}
+    merged: dict[str, Partial] = {}
+    for part in range(step.layout.grid.parts_total if reductions else 0):
+        for name, partial in markers.arrays(part, member.name, widths).items():
+            merged[name] = merge((member.name, name), reductions[name], merged.get(name), partial)
+    with users_code(f"Finishing {member.name}"):
+        return member.workload.finish(merged, member.plan, source)
+
+
+def with_earlier_results(step: Step, steps: list[Step], source: Source) -> Step:
+    """The step with its constants filled in from the passes that ran for that purpose."""
+    members = []
+    for member in step.work.members:
+        if member.plan.earlier:
+            earlier = next(each for each in steps if each.name == earlier_name(member))
+            earlier = with_earlier_results(earlier, steps, source)
+            columns = finish(earlier, earlier.work.members[0], source).columns
+            constants = {name: columns.get(name, value) for name, value in member.plan.constants.items()}
+            member = replace(member, plan=replace(member.plan, constants=constants))
+        members.append(member)
+    return replace(step, work=Pass(tuple(members)))
+
+
+def publish(step: Step, member: Member, finished: Finished, out: Path) -> None:
+    """Put a member's table and store in the output folder."""
+    table, store = out / f"{member.name}.parquet", step.store(member.name)
+    if member.outputs(Rows):
+        write_table(table, _rows(step, member), step.work.extent[0], about(member), step.temporaries)
+    elif not member.outputs(Tiles):
+        shapes = {name: np.shape(column) for name, column in finished.columns.items()}
+        if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
+            raise WorkloadError(
+                f"The columns of {member.name} have the shapes {shapes}. Make `finish` give them one length."
+            )
+        write_table(table, [finished.columns], 0, about(member), step.temporaries)
+    if store.exists():
+        with writing(out):
+            store.rename(out / store.name)
+            sync(out)
+
+
+def _rows(step: Step, member: Member) -> Iterator[Columns]:
+    markers, names = Markers(step), dict.fromkeys(member.outputs(Rows), 1)
+    for part in range(step.layout.grid.parts_total):
+        (rows,) = step.layout.grid.part_region(part)
+        labels = {name: values[rows] for name, values in member.plan.labels.items()}
+        yield {
+            **{
+                k: np.arange(v.start, v.stop, v.step) if isinstance(v, range) else v
+                for k, v in labels.items()
+            },
+            **{name: arrays[0] for name, arrays in markers.arrays(part, member.name, names).items()},
+        }

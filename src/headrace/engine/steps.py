@@ -1,0 +1,216 @@
+"""From passes to steps: each pass laid out and scheduled, after a staged copy where its batches need one.
+
+A store with one date per chunk can need more than the budget for a single cell, because a cell holds every
+date. The staged copy has the same dates in smaller tiles. Making it decodes each input chunk once.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace import pieces
+from headrace.devices.machine import Machine
+from headrace.engine.budget import Budget, Formats, lane_bytes
+from headrace.engine.layout import Layout, choose_layout, largest_divisor
+from headrace.engine.partition import Coverage
+from headrace.engine.passes import Pass, make_member
+from headrace.engine.schedule import Schedule, Scheduler
+from headrace.errors import BudgetError
+from headrace.settings import Settings
+from headrace.source import Variable
+from headrace.storage.opening import open_reader
+from headrace.storage.reader import ChunkFormat
+from headrace.units import MiB
+from headrace.workloads.general.copy import Copy
+
+_STAGED_ARRAY = "data"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """All that an engine needs to know of a pass. It can be pickled."""
+
+    work: Pass
+    layout: Layout
+    formats: Formats
+    folder: Path
+    """The run's working folder, which holds markers and unfinished arrays."""
+
+    @property
+    def name(self) -> str:
+        return self.work.name
+
+    @property
+    def stages_a_copy(self) -> bool:
+        return not self.work.members[0].final and isinstance(self.work.members[0].workload, Copy)
+
+    @property
+    def temporaries(self) -> Path:
+        return self.folder / "temporary"
+
+    def store(self, member: str) -> Path:
+        return unfinished_store(self.folder, member)
+
+    def is_staged(self, variable: Variable) -> bool:
+        return Path(variable.location).is_relative_to(self.folder)
+
+    def scheduler(self, machine: Machine, budget: Budget) -> Scheduler:
+        return Scheduler(self.work, self.layout, self.formats, machine, budget)
+
+
+def format_of(variable: Variable) -> ChunkFormat:
+    with closing(open_reader(variable)) as reader:
+        return reader.format
+
+
+def unfinished_store(folder: Path, member: str) -> Path:
+    return folder / "arrays" / f"{member}.zarr"
+
+
+class StepMaker:
+    """Makes a job's steps. `decisions` records each choice, and one that is already there stands."""
+
+    def __init__(
+        self, folder: Path, machine: Machine, budget: Budget, settings: Settings, decisions: Mapping[str, Any]
+    ) -> None:
+        self.folder, self.machine, self.budget, self.settings = folder, machine, budget, settings
+        self.decisions = dict(decisions)
+        self._formats: dict[str, ChunkFormat] = {}
+
+    def steps(self, work: Pass) -> list[Step]:
+        staging = f"{work.name} staging"
+        if staging not in self.decisions:
+            self.decisions[staging] = self._staged_chunks(work)
+        copies, staged = self._staged(work, self.decisions[staging])
+        steps = [self._step(each, self.decisions.get(each.name)) for each in (*copies, staged)]
+        self.decisions |= {step.name: asdict(step.layout) for step in steps}
+        return steps
+
+    def _step(self, work: Pass, saved: dict[str, Any] | None = None) -> Step:
+        layout = (
+            Layout.from_json(saved) if saved else choose_layout(work, self.budget, self.settings.part_size)
+        )
+        return Step(work, layout, {v.location: self._format(v) for v in work.variables}, self.folder)
+
+    def _format(self, variable: Variable) -> ChunkFormat:
+        if variable.location not in self._formats:
+            self._formats[variable.location] = format_of(variable)
+        return self._formats[variable.location]
+
+    def _least(self, step: Step) -> Schedule:
+        return step.scheduler(self.machine, self.budget).fit(Settings())
+
+    def _staged_chunks(self, work: Pass) -> list[list[int]]:
+        """The chunks that each variable should be read in; none if the store's own will do."""
+        step = self._step(work)
+        coverage, one = Coverage(work, step.layout.grid), (1,) * len(work.split)
+        if (
+            lane_bytes(coverage, one, step.formats, self.machine.kind, "host")
+            <= self.budget.batch_room_bytes // 2
+        ):
+            return []
+        try:
+            self._least(step)
+        except BudgetError as refusal:
+            if all(coverage.most_chunks(feed, one) == 1 for feed in work.fetches):
+                return []
+            try:
+                return self._small_enough(work)
+            except BudgetError:
+                raise refusal from None
+        return []
+
+    def _small_enough(self, work: Pass) -> list[list[int]]:
+        """Halve the longest side of the tile until several batches fit."""
+        main = work.members[0].main
+        tile = {
+            a.split: min(a.chunk, n)
+            for a, n in zip(main.axes, main.variable.shape, strict=True)
+            if a.split is not None
+        }
+        goal_bytes, last_bytes = min(self.budget.batch_room_bytes // 8, 256 * MiB), math.inf
+        while True:
+            chunks = [_within(work, variable, tile) for variable in work.variables]
+            copies, staged = self._staged(work, chunks)
+            step = self._step(staged)
+            coverage = Coverage(staged, step.layout.grid)
+            needed = lane_bytes(coverage, (1,) * len(tile), step.formats, self.machine.kind, "host")
+            longest = max(tile, key=lambda dim: tile[dim], default=None)
+            stuck = (
+                longest is None
+                or tile[longest] == 1
+                or last_bytes <= needed <= self.budget.batch_room_bytes // 2
+            )
+            if needed <= goal_bytes or stuck or longest is None:
+                for each in (step, *map(self._step, copies)):
+                    self._least(each)
+                return chunks
+            tile[longest], last_bytes = math.ceil(tile[longest] / 2), needed
+
+    def _staged(self, work: Pass, chunks: list[list[int]]) -> tuple[list[Pass], Pass]:
+        """The passes that copy variables into these chunks, and `work` reading the copies."""
+        copies, changes = [], {}
+        for number, (variable, own) in enumerate(zip(work.variables, chunks, strict=False)):
+            if tuple(own) != variable.chunks:
+                name = f"{work.name} (staged copy {number + 1})"
+                copy = Copy(
+                    variable=variable.name, chunks=dict(zip(variable.dims, own, strict=True)), codec="lz4"
+                )
+                copies.append(
+                    Pass((make_member(name, copy, copy.plan_for(variable, _STAGED_ARRAY), final=False),))
+                )
+                location = str(unfinished_store(self.folder, name) / _STAGED_ARRAY)
+                changes[variable.location] = {"location": location, "chunks": tuple(own)}
+                self._formats[location] = _staged_format(variable.dtype, own)
+        members = []
+        for member in work.members if copies else ():
+            inputs = {
+                key: replace(
+                    wanted, variable=replace(wanted.variable, **changes.get(wanted.variable.location, {}))
+                )
+                for key, wanted in member.plan.inputs.items()
+            }
+            members.append(
+                make_member(
+                    member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final
+                )
+            )
+        return copies, Pass(tuple(members)) if copies else work
+
+
+def _within(work: Pass, variable: Variable, tile: Mapping[int, int]) -> list[int]:
+    """Chunks no longer than the tile. They divide the stored ones, so that copying decodes each once."""
+    feed = next(feed for feed in work.feeds if feed.variable.location == variable.location)
+    chunks = []
+    for axis, size in zip(feed.axes, variable.shape, strict=True):
+        limit = min(size, size if axis.split is None else tile[axis.split])
+        chunks.append(limit if axis.chunk >= size else largest_divisor(axis.chunk, limit))
+    same = all(
+        min(old, size) == new for old, new, size in zip(variable.chunks, chunks, variable.shape, strict=True)
+    )
+    return list(variable.chunks) if same else chunks
+
+
+def _staged_format(dtype: np.dtype[Any], chunks: list[int]) -> ChunkFormat:
+    """What a reader will say of a staged copy, which does not exist yet when it is budgeted."""
+    size = math.prod(chunks) * dtype.itemsize
+    return ChunkFormat(
+        dtype=dtype,
+        order=tuple(range(len(chunks))),
+        chunk_bytes=size,
+        encoded_bytes=size + size // 64 + 1024,
+        scratch_bytes=2 * size,
+        codecs=("bytes", "blosc", "crc32c"),
+        shards=None,
+        direct=True,
+        compressed=True,
+        checksummed=True,
+        device_kinds=frozenset({pieces.LZ4}),
+        shuffled=True,
+        reason="",
+    )

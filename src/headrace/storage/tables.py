@@ -1,0 +1,76 @@
+"""Table results, as Parquet."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from headrace.storage.durable import replacing, sync, sync_tree, writing
+
+Columns = Mapping[str, NDArray[Any]]
+
+FILE_ROWS = 10**8
+"""A longer table is a folder of files, each of about this many rows."""
+_GROUP_ROWS = 1 << 20
+
+
+def write_table(
+    path: Path, blocks: Iterable[Columns], rows: int, about: Mapping[str, Any], temporaries: Path
+) -> None:
+    """Write blocks of rows in order, one in memory at a time. `about` goes under the metadata key `headrace`."""
+    metadata = {"headrace": json.dumps(about)}
+    groups = _grouped(
+        pa.table({k: _column(v) for k, v in block.items()}, metadata=metadata) for block in blocks
+    )
+    if rows <= FILE_ROWS:
+        with replacing(path) as temporary:
+            _write_file(temporary, next(groups), groups)
+        return
+    folder = temporaries / path.name
+    with writing(path):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        for number, first in enumerate(groups):
+            _write_file(folder / f"{number:06}.parquet", first, groups)
+        sync_tree(folder)
+        shutil.rmtree(path, ignore_errors=True)
+        folder.rename(path)
+        sync(path.parent)
+
+
+def _write_file(path: Path, first: Any, rest: Iterator[Any]) -> None:
+    with pq.ParquetWriter(path, first.schema, compression="zstd", use_dictionary=False) as writer:
+        group, rows = first, 0
+        while group is not None:
+            writer.write_table(group)
+            rows += len(group)
+            group = next(rest, None) if rows < FILE_ROWS else None
+
+
+def _grouped(tables: Iterable[Any]) -> Iterator[Any]:
+    """Small parts join into row groups of a useful size."""
+    waiting, rows = [], 0
+    for table in tables:
+        waiting.append(table)
+        rows += len(table)
+        if rows >= min(_GROUP_ROWS, FILE_ROWS):
+            yield pa.concat_tables(waiting)
+            waiting, rows = [], 0
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+def _column(values: NDArray[Any]) -> Any:
+    values = np.asarray(values)
+    if values.dtype.kind in "OTU":
+        return pa.array(values.tolist(), None if values.dtype.kind == "O" and values.size else pa.string())
+    column = pa.array(values.reshape(-1))
+    for width in reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, width)
+    return column
