@@ -79,7 +79,7 @@ def dates_along(source: Source, variable: Variable, dim: str) -> Dates | None:
     """The dates that label a dimension, if any do."""
     coordinates = source.coordinates(variable)
     name = _dated(coordinates, dim)
-    return None if name is None else _read(name, coordinates[name])
+    return None if name is None else read_dates(name, coordinates[name])
 
 
 def required_dates(source: Source, variable: Variable, dim: str) -> Dates:
@@ -107,7 +107,7 @@ def _unit_and_origin(coordinate: Coordinate) -> tuple[str, str] | None:
     return (match[1].lower(), match[2]) if match and coordinate.values.dtype.kind in "iuf" else None
 
 
-def _read(name: str, coordinate: Coordinate) -> Dates:
+def read_dates(name: str, coordinate: Coordinate) -> Dates:
     import cftime
 
     values, attrs = coordinate.values, coordinate.attrs

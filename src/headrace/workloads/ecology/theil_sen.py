@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 Floats = NDArray[Any]
@@ -17,6 +18,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 UNSAMPLED_PAIRS = 200
 """With fewer pairs than this, keeping them all is quicker than sampling."""
+BUFFERED = 2048
+"""Slopes are sifted this many at a time, while they are in the L1 cache."""
+VECTOR = 16
+BYTES_TO_BITS = np.uint64(0x0102040810204080)
+"""Multiplying by this gathers the lowest bit of each of eight bytes in the top byte."""
 
 
 def compiled(function: Function) -> Function:
@@ -114,24 +120,56 @@ def _sample(values: Floats, times: Floats, size: int) -> Floats:
 def _between(values: Floats, times: Floats, low: Any, high: Any, room: int) -> tuple[int, int, int, Floats]:
     """How many slopes are < low, <= low and <= high, and those strictly between the two."""
     n = len(values)
-    inside, row, wanted = np.empty(room + n, values.dtype), np.empty(n, values.dtype), np.empty(n, np.uint8)
-    below = up_to_low = up_to_high = earlier = 0
-    kept = np.uint64(0)
+    # Rows are computed in whole vectors, and the next row overwrites the excess.
+    values = np.concatenate((values, np.zeros(VECTOR, values.dtype)))
+    times = np.concatenate((times, np.zeros(VECTOR)))
+    inside, slopes = (
+        np.empty(room + BUFFERED + n, values.dtype),
+        np.empty(BUFFERED + n + VECTOR, values.dtype),
+    )
+    below = up_to_low = up_to_high = earlier = filled = kept = 0
     for i in range(1, n):
         earlier = i if times[i] > times[i - 1] else earlier
-        value, time = values[i], times[i]
-        for j in range(earlier):
-            slope = (value - values[j]) / values.dtype.type(time - times[j])
-            below += slope < low
-            up_to_low += slope <= low
-            up_to_high += slope <= high
-            row[j], wanted[j] = slope, (slope > low) & (slope < high)
-        if kept + n > len(inside):
-            inside = np.concatenate((inside, inside))
-        for j in range(earlier):
-            inside[kept] = row[j]
-            kept += np.uint64(wanted[j])
+        value, time, row = values[i], times[i], slopes[filled:]
+        for j in range(-(-earlier // VECTOR) * VECTOR):
+            row[j] = (value - values[j]) / values.dtype.type(time - times[j])
+        filled += earlier
+        if filled >= BUFFERED or i == n - 1:
+            under, at_low, at_high = _counts(slopes[:filled], low, high)
+            below, up_to_low, up_to_high = below + under, up_to_low + at_low, up_to_high + at_high
+            if kept + filled > len(inside):
+                inside = np.concatenate((inside[:kept], np.empty(kept + filled, values.dtype)))
+            kept += _keep(slopes[:filled], low, high, inside[kept:])
+            filled = 0
     return below, up_to_low, up_to_high, inside[:kept]
+
+
+@compiled
+def _counts(slopes: Floats, low: Any, high: Any) -> tuple[int, int, int]:
+    below = up_to_low = up_to_high = np.int32(0)
+    for i in range(len(slopes)):
+        below = np.int32(below + (slopes[i] < low))
+        up_to_low = np.int32(up_to_low + (slopes[i] <= low))
+        up_to_high = np.int32(up_to_high + (slopes[i] <= high))
+    return int(below), int(up_to_low), int(up_to_high)
+
+
+@compiled
+def _keep(slopes: Floats, low: Any, high: Any, inside: Floats) -> int:
+    """Copy the slopes strictly between the two. They are few, so it jumps from one set bit to the next."""
+    flags, kept = np.zeros(-(-len(slopes) // 64) * 64, np.uint8), 0
+    for i in range(len(slopes)):
+        flags[i] = (slopes[i] > low) & (slopes[i] < high)
+    eights = flags.view(np.uint64)
+    for word in range(len(eights) // 8):
+        bits = np.uint64(0)
+        for k in range(8):
+            bits |= (eights[8 * word + k] * BYTES_TO_BITS >> np.uint64(56)) << np.uint64(8 * k)
+        while bits:
+            inside[kept] = slopes[np.uint64(64 * word) + trailing_zeros(bits)]
+            kept += 1
+            bits &= bits - np.uint64(1)
+    return kept
 
 
 @compiled
