@@ -15,7 +15,7 @@ DAY_MICROSECONDS = 86_400_000_000
 YEAR_MICROSECONDS = 365.25 * DAY_MICROSECONDS
 TIME_NAMES = ("time", "t", "date", "dates", "datetime", "valid_time", "year", "month")
 
-_UNITS = re.compile(r"\s*(\w+?)s?\s+since\s+(.+?)\s*", re.IGNORECASE)
+_UNITS = re.compile(r"\s*(\w+?)s?\s+since\s+(.*\S)", re.IGNORECASE)
 _MONTHS = {"month": 1, "year": 12, "yr": 12}
 _NANOSECONDS = {
     name: length
@@ -96,15 +96,13 @@ def required_dates(source: Source, variable: Variable, dim: str) -> Dates:
 def _dated(coordinates: dict[str, Coordinate], dim: str) -> str | None:
     """The name of the coordinate that gives this dimension dates. Its own comes first."""
     for name in sorted(coordinates, key=lambda name: (name != dim, name.lower() not in TIME_NAMES)):
-        found = coordinates[name]
-        if found.dims == (dim,) and (found.values.dtype.kind == "M" or _unit_and_origin(found)):
+        if coordinates[name].dims == (dim,) and has_dates(coordinates[name]):
             return name
     return None
 
 
-def _unit_and_origin(coordinate: Coordinate) -> tuple[str, str] | None:
-    match = _UNITS.fullmatch(str(coordinate.attrs.get("units", "")))
-    return (match[1].lower(), match[2]) if match and coordinate.values.dtype.kind in "iuf" else None
+def has_dates(coordinate: Coordinate) -> bool:
+    return coordinate.values.dtype.kind in "iuf" and bool(_UNITS.match(str(coordinate.attrs.get("units"))))
 
 
 def read_dates(name: str, coordinate: Coordinate) -> Dates:
@@ -112,9 +110,8 @@ def read_dates(name: str, coordinate: Coordinate) -> Dates:
 
     values, attrs = coordinate.values, coordinate.attrs
     _check_present(name, coordinate)
-    if (parsed := _unit_and_origin(coordinate)) is None:
-        return Dates(values.astype("datetime64[us]").astype(np.int64), "1970-01-01", "proleptic_gregorian")
-    unit, origin = parsed
+    unit, origin = _UNITS.findall(attrs["units"])[0]
+    unit = unit.lower()
     origin += (
         {0: "-01-01", 1: "-01"}.get(origin.count("-"), "") if origin.replace("-", "").isdecimal() else ""
     )
@@ -138,7 +135,7 @@ def read_dates(name: str, coordinate: Coordinate) -> Dates:
 
 def _check_present(name: str, coordinate: Coordinate) -> None:
     values = coordinate.values
-    missing = np.isnat(values) if values.dtype.kind == "M" else ~np.isfinite(values)
+    missing = ~np.isfinite(values) | np.isin(values, coordinate.attrs.get("missing_value", []))
     if values.dtype == np.int64:
         missing |= values == np.iinfo(np.int64).min  # how xarray writes NaT
     if missing.any():

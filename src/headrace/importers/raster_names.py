@@ -1,0 +1,133 @@
+"""Dates, months and bands, as file names and band descriptions give them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+_YEAR = r"(?P<year>(?:19|20|21)\d\d)"
+_CLOCK = r"(?:[T ](?P<hour>\d\d)[:-]?(?P<minute>\d\d)(?:[:-]?(?P<second>\d\d))?Z?)?"
+_DATES = tuple(
+    tuple(re.compile(pattern) for pattern in patterns)
+    for patterns in (
+        (
+            rf"(?<!\d){_YEAR}(?P<mark>[-_.]?)(?P<month>\d\d)(?P=mark)(?P<day>\d\d){_CLOCK}(?!\d)",
+            rf"(?<!\d){_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?(?!\d)",
+            rf"(?<![^\W_])(?:A|doy)?{_YEAR}(?P<ordinal>\d\d\d){_CLOCK}(?!\d)",
+        ),
+        (rf"(?<![^\W_]){_YEAR}[-_.]?(?P<month>\d\d)(?![^\W_])",),
+        (rf"(?<!\d)(?<!\d\d\d\d-){_YEAR}(?![^\W_]|-\d\d\d\d)",),
+    )
+)
+"""Days, then months, then years. A span such as 1970-2000 is no date."""
+
+_BAND = re.compile(r"(?<![^\W_])(B\d\d?A?|band\d\d?|SCL|QA_[A-Z]+|Fmask)(?![^\W_])", re.IGNORECASE)
+_CLASSES = re.compile(
+    r"(?<![^\W_])(scl|qa|qa60|fmask|mask|clouds?|clm|landcover|zones?)(?![^\W_])", re.IGNORECASE
+)
+_NUMBERED_NAME = re.compile(r"[a-z]{2,}\d\d?")  # swir1 or pm25, but not S2A or T33TVM
+UNNAMED = "data"
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What can be read about one band of one file."""
+
+    description: str
+    stem: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a band belongs in the store: a variable, and a date or a month of the year if it has one."""
+
+    name: str
+    when: datetime | int | None
+
+
+def holds_classes(name: str) -> bool:
+    """Whether a band's name says that its values are codes, which must not be scaled."""
+    return bool(_CLASSES.search(name))
+
+
+def date_in(text: str) -> datetime | None:
+    return next((date for patterns in _DATES if (date := _take_date(text, patterns)[0])), None)
+
+
+def place(bands: Sequence[Clues]) -> list[Place]:
+    """The first reading of the names under which no two bands share a place; failing that, the plainest."""
+    readings = [_places(bands, folders, numbers) for folders in (False, True) for numbers in (False, True)]
+    return next((places for places in readings if len(set(places)) == len(places)), readings[0])
+
+
+def _places(bands: Sequence[Clues], folders: bool, numbers: bool) -> list[Place]:
+    """Words with digits usually tell scenes apart and not bands, so they count only with `numbers`."""
+    # Only the finest kind of date counts, so that landcover_2020 beside daily scenes stays a plain map.
+    texts = [(band.description, band.stem, band.folder if folders else "") for band in bands]
+    patterns = next((p for p in _DATES if any(_take_date(t, p)[0] for three in texts for t in three)), ())
+    taken = [[_take_date(text, patterns) for text in three] for three in texts]
+    whens: list[datetime | int | None] = [next((date for date, _ in three if date), None) for three in taken]
+    rests = [(description, stem) for (_, description), (_, stem), _ in taken]
+    if not any(whens):
+        whens, rests = _months(rests)
+    return [Place(name, when) for name, when in zip(_names(rests, whens, numbers), whens, strict=True)]
+
+
+def _take_date(text: str, patterns: Sequence[re.Pattern[str]]) -> tuple[datetime | None, str]:
+    """The first date in the text, and the text without any."""
+    for pattern in patterns:
+        for match in pattern.finditer(text):
+            parts = {key: int(value) for key, value in match.groupdict().items() if value and key != "mark"}
+            days = timedelta(parts.pop("ordinal", 1) - 1)
+            try:
+                date = datetime(**{"month": 1, "day": 1} | parts, tzinfo=None) + days
+            except ValueError:
+                continue
+            if date.year == parts["year"]:
+                return date, pattern.sub("_", text)
+    return None, text
+
+
+def _months(rests: list[tuple[str, str]]) -> tuple[list[datetime | int | None], list[tuple[str, str]]]:
+    """Files that differ only by a last number from 1 to 12, as WorldClim's do, are the months of a year."""
+    matches = [None if _BAND.search(stem) else re.fullmatch(r"(.*\D)(\d\d?)", stem) for _, stem in rests]
+    numbers = defaultdict(list)
+    for match in filter(None, matches):
+        numbers[match[1]].append(int(match[2]))
+    matches = [m if m and sorted(numbers[m[1]]) == list(range(1, 13)) else None for m in matches]
+    return (
+        [int(match[2]) if match else None for match in matches],
+        [("", match[1]) if match else rest for match, rest in zip(matches, rests, strict=True)],
+    )
+
+
+def _names(rests: list[tuple[str, str]], whens: list[datetime | int | None], numbers: bool) -> list[str]:
+    """A band's description; else a band code in its file's name; else the words that set that name apart."""
+    known = ["_".join(_words(text, True)) or _band_code(stem) for text, stem in rests]
+    words = [_words(stem, numbers or when is None) for (_, stem), when in zip(rests, whens, strict=True)]
+    distinct = {own for own, name in zip(words, known, strict=True) if not name}
+    start = _shared(distinct)
+    end = _shared({own[start:][::-1] for own in distinct})
+    return [
+        name or "_".join(own[start : len(own) - end]) or UNNAMED
+        for name, own in zip(known, words, strict=True)
+    ]
+
+
+def _band_code(stem: str) -> str:
+    return str((_BAND.findall(stem) or [""])[-1])
+
+
+def _words(text: str, numbers: bool) -> tuple[str, ...]:
+    words = re.findall(r"[^\W_]+", text)
+    return tuple(word for word in words if numbers or word.isalpha() or _NUMBERED_NAME.fullmatch(word))
+
+
+def _shared(labels: set[tuple[str, ...]]) -> int:
+    """How many leading words several labels share, leaving each at least one."""
+    if len(labels) < 2:
+        return 0
+    most = max(0, min(map(len, labels)) - 1)
+    return next((i for i in range(most) if len({label[i] for label in labels}) > 1), most)
