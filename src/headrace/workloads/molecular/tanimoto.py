@@ -1,0 +1,122 @@
+"""Similarity search of a fingerprint library."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from headrace.errors import InputError
+from headrace.outputs import Partial, TopK
+from headrace.source import Source
+from headrace.workload import Batch, Finished, Input, Plan, Tolerance, Workload
+from headrace.workloads.molecular.fingerprint_kinds import Kind
+from headrace.workloads.molecular.fingerprint_sets import MOST_HITS, Stored, load_queries
+from headrace.workloads.molecular.tanimoto_cpu import best_rows, padded
+from headrace.workloads.molecular.tanimoto_cuda import LEAST_WORKSPACE_BYTES, QUAD_BYTES, CudaSearch
+
+_HIT_BYTES = 16
+_CORE_BYTES_PER_SECOND = 1e10  # of one query against the library
+_PAIR_OVERHEAD_BYTES = 32  # a pair's division and comparison take as long as counting this many bytes
+
+
+class Tanimoto(Workload):
+    """The k compounds most similar to each query, by Tanimoto score.
+
+    score = bits set in both / bits set in either, and 0 for two empty fingerprints.
+    """
+
+    tolerance: ClassVar[Tolerance] = Tolerance(absolute=0, relative=0)
+
+    queries: Path | str
+    """A fingerprint store, a SMILES, CSV, SDF or FPS file, or a .npy file of packed uint8 rows."""
+    k: int = Field(10, ge=1)
+    """The most hits for each query."""
+    threshold: float = Field(0.0, ge=0, le=1)
+    """The lowest score that counts as a hit."""
+    variable: str | None = None
+    """The array of fingerprints, where it is neither named `fingerprints` nor the only one."""
+    fingerprint: str | None = None
+    """How to fingerprint SMILES and SDF queries where the store does not record it, such as morgan or maccs."""
+    radius: int | None = None
+    """The radius of those fingerprints, for morgan and featmorgan."""
+
+    @field_validator("queries")
+    @classmethod
+    def _local_queries_are_a_path(cls, queries: Path | str) -> Path | str:
+        return queries if isinstance(queries, str) and "://" in queries else Path(queries).expanduser()
+
+    def plan(self, source: Source) -> Plan:
+        library = Stored.find(source, self.variable)
+        rows, row_bytes = library.fingerprints.shape
+        if not rows:
+            raise InputError(
+                f"{source.location} holds no fingerprints. Import some with `headrace import molecules`."
+            )
+        queries = load_queries(self.queries, library, Kind.asked(self.fingerprint, None, self.radius))
+        count, k = len(queries.fingerprints), min(self.k, rows)
+        if count * k > MOST_HITS:
+            raise InputError(
+                f"{count:,} queries with k = {k:,} make {count * k:,} hits, and one search holds {MOST_HITS:,}. "
+                f"Lower k to {MOST_HITS // count:,}, or split the queries."
+            )
+        return Plan(
+            inputs={"fingerprints": Input(library.fingerprints)},
+            split=("row",),
+            outputs={"hits": TopK(k)},
+            constants={
+                "queries": padded(queries.fingerprints, QUAD_BYTES),
+                "query_bits": np.bitwise_count(queries.fingerprints).sum(axis=1, dtype=np.int32),
+            },
+            context=queries.ids,
+            attrs={
+                "score": "bits set in both / bits set in either; 0 for two empty fingerprints",
+                "order": "score descending, then row ascending",
+                "numbering": "query and row from 0, rank from 1",
+                "fingerprint": (library.kind | queries.kind).record(),
+                "query_count": count,
+                "queries_sha256": hashlib.sha256(queries.fingerprints.tobytes()).hexdigest(),
+            },
+            compute_scratch=(row_bytes + 7) / row_bytes if row_bytes % 8 else 0.0,
+            kernel_scratch=max(1.0, 9 / row_bytes),  # one query's lists take up to 9 bytes a row
+            fixed_scratch_bytes=count * k * _HIT_BYTES + LEAST_WORKSPACE_BYTES,
+            core_bytes_per_second=_CORE_BYTES_PER_SECOND
+            / (count + 1)
+            * row_bytes
+            / (row_bytes + _PAIR_OVERHEAD_BYTES),
+        )
+
+    def compute(self, batch: Batch) -> Mapping[str, Any]:
+        queries = batch.constants["queries"], batch.constants["query_bits"]
+        return {
+            "hits": best_rows(
+                batch["fingerprints"], batch.region["row"].start, *queries, self.k, self.threshold
+            )
+        }
+
+    def kernel(self, batch: Batch) -> Mapping[str, Any]:
+        search = CudaSearch(batch["fingerprints"], batch.region["row"].start, self.k, self.threshold)
+        return {"hits": search.best(batch.constants["queries"], batch.constants["query_bits"])}
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        scores, rows = merged["hits"]
+        query, place = np.nonzero(scores >= 0)
+        hit_rows = rows[query, place]
+        columns = {
+            "query": query,
+            "rank": place + 1,
+            "row": hit_rows,
+            "id": Stored.find(source, self.variable).read_ids(hit_rows),
+            "score": scores[query, place],
+            "query_id": None if plan.context is None else plan.context[query],
+        }
+        return Finished(
+            {name: values for name, values in columns.items() if values is not None},
+            facts={
+                "hits": len(query),
+                "queries_without_hits": int((scores[:, 0] < 0).sum()),
+                "queries_with_k_hits": int((scores[:, self.k - 1 :] >= 0).sum()),
+            },
+        )
