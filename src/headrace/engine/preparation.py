@@ -40,6 +40,8 @@ class Prepared:
     found: Manifest | None
     """What the output folder held when the job was prepared."""
     resumes: bool
+    preferred: Settings | None = None
+    """The saved tuning that filled in for settings not given."""
 
 
 def plan_job(job: Job) -> Planned:
@@ -69,7 +71,17 @@ def prepare(planned: Planned, machine: Machine | None = None, preferred: Setting
     schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
     manifest = resumed or Manifest(planned.identity, machine.kind, maker.decisions, results)
     return Prepared(
-        job, planned.source, machine, workers, budget, steps, schedules, manifest, found, bool(resumed)
+        job,
+        planned.source,
+        machine,
+        workers,
+        budget,
+        steps,
+        schedules,
+        manifest,
+        found,
+        bool(resumed),
+        preferred,
     )
 
 
