@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace import pieces
 from headrace.devices.machine import Machine
+from headrace.engine.feeds import Feed
 from headrace.engine.partition import Box, Coverage
 from headrace.engine.passes import Member, Pass
 from headrace.outputs import Rows, Tiles
@@ -58,14 +59,9 @@ def lane_bytes(coverage: Coverage, batch: Box, formats: Formats, kind: str, deco
         if decode == "device" and form.device_kinds:
             scratch = _ZSTD_SCRATCH * (pieces.ZSTD in form.device_kinds) + form.shuffled
             total += chunks * (form.encoded_bytes + scratch * form.chunk_bytes)
-    region = tuple(slice(0, length) for length in lengths)
     passing = [_scratch_bytes(member, lengths, kind) for member in work.members]
     for feed in work.feeds:
-        # Only a batch that starts on a chunk's edge everywhere is sure to need no gathering.
-        regular = all(
-            not any(a.halo) and a.split in (None, 0) and isinstance(a.selected, range) for a in feed.axes
-        )
-        if regular and feed.cover(region, formats[feed.variable.location])[1].in_place():
+        if _lies_in_place(feed, lengths, formats[feed.variable.location]):
             continue
         total += feed.array_bytes(lengths)
         if kind != "cuda":  # NumPy joins the chunks, and scales in float64.
@@ -74,6 +70,17 @@ def lane_bytes(coverage: Coverage, batch: Box, formats: Formats, kind: str, deco
     return math.ceil(
         total + max(passing) + output_bytes(work, lengths, Tiles) + output_bytes(work, lengths, Rows)
     )
+
+
+def _lies_in_place(feed: Feed, lengths: Sequence[int], form: ChunkFormat) -> bool:
+    """Whether no batch needs gathering. The first speaks for all if they differ only in their rows."""
+    alike = all(
+        isinstance(axis.selected, range)
+        and not any(axis.halo)
+        and (axis.split is None or axis.split == 0 or lengths[axis.split] == axis.extent)
+        for axis in feed.axes
+    )
+    return alike and bool(feed.cover(tuple(slice(0, length) for length in lengths), form)[1].in_place())
 
 
 def output_bytes(work: Pass, lengths: Sequence[int], kind: type[Rows] | type[Tiles]) -> int:

@@ -192,7 +192,7 @@ class Scheduler:
             for name, above in (
                 ("batch_size", math.prod(least.batch)),
                 ("prefetch", least.lanes),
-                ("readers", least.readers),
+                ("readers", least.readers * (side == "host")),
             )
             if getattr(fixed, name) is not None and above > 1
         ]

@@ -40,6 +40,8 @@ class Step:
     formats: Formats
     folder: Path
     """The run's working folder, which holds markers and unfinished arrays."""
+    attempt: str = ""
+    """Names the folder for temporary files. Workers of a killed attempt lose it, and so can publish nothing."""
 
     @property
     def name(self) -> str:
@@ -51,7 +53,7 @@ class Step:
 
     @property
     def temporaries(self) -> Path:
-        return self.folder / "temporary"
+        return self.folder / "temporary" / self.attempt
 
     def store(self, member: str) -> Path:
         return unfinished_store(self.folder, member)

@@ -1,0 +1,1 @@
+"""Speed measurements. Run each from the repository's root, as `python -m benchmarks.NAME --help`."""
