@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numcodecs import VLenUTF8
 from numcodecs.compat import ensure_bytes
 from numpy.typing import NDArray
 from zarr.abc.codec import ArrayBytesCodec
@@ -100,6 +101,8 @@ def _decode_v3(codecs: Sequence[Any], spec: ArraySpec, stored: Buffer, limit_byt
         name, settings = _identify(outer)
         if _has_bounded_decoder(name, settings):
             stored = decompress(name, stored, limit_bytes)
+        elif name == "crc32c" and not settings:
+            stored = strip_crc32c(stored)
         else:
             stored = _run(outer, cpu.Buffer.from_bytes(bytes(stored)), spec).to_bytes()
     name, settings = _identify(codec)
@@ -108,6 +111,8 @@ def _decode_v3(codecs: Sequence[Any], spec: ArraySpec, stored: Buffer, limit_byt
     if name == "bytes":
         _check_length(len(stored), math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize)
     _check_item_count(name, stored, spec.shape)
+    if name == "vlen-utf8":  # Looking up ids reads a chunk for each, and zarr-python's event loop is slow.
+        return np.asarray(VLenUTF8().decode(stored)).reshape(spec.shape)
     return np.asarray(_run(codec, cpu.Buffer.from_bytes(bytes(stored)), spec).as_numpy_array())
 
 

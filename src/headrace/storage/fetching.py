@@ -63,8 +63,9 @@ class Fetcher:
         index_bytes = layout.index.size_bytes if layout.index else 0
         request_bytes = max(layout.stored_limit_bytes, RUN_BYTES * bool(layout.index)) + index_bytes
         self._requests = max(1, min(REQUESTS, IN_FLIGHT_BYTES // request_bytes)) if objects.remote else 1
-        self.held_bytes = self._requests * (request_bytes + layout.chunk_bytes)
-        """What one call holds at most, if `deliver` makes one decoded copy."""
+        plain = layout.chain is not None and layout.chain.compressor is None
+        self.held_bytes = self._requests * (request_bytes + (0 if plain else layout.chunk_bytes))
+        """What one call holds at most, if `deliver` decodes to a copy."""
 
     def fetch(self, chunks: Sequence[Position], deliver: Deliver) -> None:
         """Deliver each chunk once, in any order. A `Damage` that `deliver` raises gets the chunk's name."""

@@ -81,7 +81,9 @@ class Layout:
 
     @property
     def shards(self) -> tuple[int, ...] | None:
-        return self.index and tuple(n * size for n, size in zip(self.index.grid, self.chunks, strict=True))
+        if self.index is None:
+            return None
+        return tuple(n * size for n, size in zip(self.index.grid, self.chunks, strict=True))
 
     def fill_bytes(self, dtype: np.dtype[Any]) -> NDArray[np.uint8]:
         """One fill value, in the byte order of `dtype`."""

@@ -156,8 +156,9 @@ class Archive:
             ) from error
 
     def whole(self, key: str, limit_bytes: int) -> Blob | None:
-        member = self._member(key)
-        return member and self.get(key, 0, member.file_size if member.file_size <= limit_bytes else 0)
+        if (member := self._member(key)) is None:
+            return None
+        return self.get(key, 0, member.file_size if member.file_size <= limit_bytes else 0)
 
     def stamp(self, key: str) -> int:
         member = self._member(key)

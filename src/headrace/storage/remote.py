@@ -23,7 +23,7 @@ ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.25
 CONNECT_TIMEOUT = "5s"
 TIMEOUT_VARIABLE = "HEADRACE_TIMEOUT"
-DEFAULT_TIMEOUT = "60s"
+DEFAULT_TIMEOUT = "30s"
 
 Result = TypeVar("Result")
 
@@ -44,9 +44,7 @@ _ADVICE = {
     None: "Check the address, and that the server allows reading it.",
 }
 _STATUS = re.compile(r"status code: (\d{3})")
-_LASTING = re.compile(
-    r"redirect|header missing|non-partial|invalid peer certificate|builder error", re.IGNORECASE
-)
+_LASTING = re.compile(r"redirect|header missing|invalid peer certificate|builder error", re.IGNORECASE)
 
 
 class Remote:
@@ -137,7 +135,7 @@ class Remote:
             time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
 
     def _advice(self, error: Exception) -> str:
-        if "non-partial" in str(error):
+        if isinstance(error, exceptions.NotSupportedError):
             return "Sharded arrays need a server that answers range requests."
         return _ADVICE[self._provider]
 
@@ -150,7 +148,8 @@ def _connect(
     client: Any = {
         "allow_http": True,
         "connect_timeout": CONNECT_TIMEOUT,
-        "timeout": f"{max(1, round(timeout_seconds * 1e3))}ms",
+        "timeout": "24h",  # A slow link may take long; it is silence that counts as a fault.
+        "read_timeout": f"{max(1, round(timeout_seconds * 1e3))}ms",
     }
     retries: Any = {"max_retries": 0}
     if provider is None:

@@ -19,7 +19,7 @@ SMALLEST_PIECE_BYTES = 2 * KiB
 C_INT_LIMIT = 2**31 - 1
 
 _NO_BYTES = np.empty(0, np.uint8)
-_NO_TABLE = np.empty((0, 0), np.int64)
+_NO_TABLE = np.empty((0, PIECE_COLUMNS), np.int64)
 
 
 class Workspace:

@@ -1,0 +1,275 @@
+"""Remote reads and the cache, against a web server on loopback that misbehaves on request."""
+
+import hashlib
+import multiprocessing
+import re
+import threading
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+import zarr
+from storage.reading import ROUTES, assert_same_bits, read_array, read_group, reader_of
+from storage.stores import FOUR, VALUES, edit_index, make
+
+from headrace.errors import DamagedChunkError, InputError, StorageError, TransientError
+from headrace.storage import remote
+from headrace.storage.cache import ChunkCache
+from headrace.storage.source import open_source
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+both_layouts = pytest.mark.parametrize("shards", [None, (32, 1024)], ids=["chunks", "shards"])
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves `server.root`. Each request for a key first uses up one of `server.faults[key]`."""
+
+    def do_GET(self):
+        server, key = self.server, unquote(urlsplit(self.path).path)[1:]
+        server.log.append((self.command, key, self.path))
+        fault = server.faults[key].pop(0) if server.faults[key] else None
+        if callable(fault):
+            fault()
+        if fault == "hang up":
+            return
+        if isinstance(fault, int) or not (server.root / key).is_file():
+            self._answer(fault or 404, {"Content-Length": 0}, b"")
+            return
+        data = (server.root / key).read_bytes()
+        status, headers = 200, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'} if server.etags else {}
+        if server.ranges and (wanted := re.fullmatch(r"bytes=(\d*)-(\d+)", self.headers["Range"] or "")):
+            first = int(wanted[1]) if wanted[1] else max(0, len(data) - int(wanted[2]))
+            end = min(len(data), int(wanted[2]) + 1) if wanted[1] else len(data)
+            status, headers["Content-Range"] = (
+                206 if first < end else 416,
+                f"bytes {first}-{end - 1}/{len(data)}",
+            )
+            data = data[first:end]
+        headers["Content-Length"] = len(data)
+        self._answer(status, headers, data[: len(data) // 2] if fault == "short" else data)
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, headers, body):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+    etags = ranges = True
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.root, self.log, self.faults = root, [], defaultdict(list)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def chunk_downloads(self):
+        """The keys of the chunks and shards that were asked for since the last call."""
+        keys = [key for method, key, _ in self.log if method == "GET" and key.startswith("c/")]
+        self.log.clear()
+        return sorted(keys)
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on it by design."""
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path / "served") as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+@both_layouts
+@pytest.mark.parametrize("chain", ["raw", "zstd-crc", "blosc-lz4"])
+def test_every_route_reads_over_http_and_fills_for_404(server, chain, shards):
+    values = np.where(np.arange(64)[:, None] < 48, np.int32(-1), VALUES)
+    make(server.root, chain, values, shards=shards)
+    for route in ROUTES:
+        assert_same_bits(read_array(server.url, route), values)
+    reader = reader_of(server.url)
+    assert reader.stamps(FOUR).tolist() == read_group(reader, FOUR)[1].stamps.tolist()
+    assert reader.files(FOUR) == []
+
+
+@both_layouts
+@pytest.mark.parametrize("fault", [408, 429, 500, 503, "short", "hang up"])
+def test_a_passing_fault_is_tried_again_and_a_lasting_one_names_the_chunk(server, fault, shards):
+    make(server.root, shards=shards)
+    server.faults["c/1/0"] = [fault] * 2
+    assert_same_bits(read_array(server.url, "encoded"), VALUES)
+    for route in ("direct", "encoded", "zarr", "source"):
+        server.faults["c/1/0"] = [fault] * 99
+        with pytest.raises(
+            TransientError, match=f"c/1/0 of {server.url}.*{fault if isinstance(fault, int) else ''}"
+        ):
+            read_array(server.url, route)
+        assert len(server.faults["c/1/0"]) == 99 - remote.ATTEMPTS
+
+
+@both_layouts
+@pytest.mark.parametrize("status", [400, 401, 403])
+def test_a_refusal_is_neither_fill_nor_tried_again(server, status, shards):
+    make(server.root, shards=shards)
+    for route in ("direct", "encoded", "zarr", "source"):
+        server.faults["c/1/0"] = [status]
+        with pytest.raises(StorageError, match=f"c/1/0 of .*answered {status}"):
+            read_array(server.url, route)
+
+
+def test_a_server_that_stalls_times_out(server, monkeypatch):
+    monkeypatch.setenv("HEADRACE_TIMEOUT", "200ms")
+    monkeypatch.setattr(remote, "ATTEMPTS", 2)
+    reader, over = reader_of(make(server.root) and server.url), threading.Event()
+    server.faults["c/1/0"] = [over.wait] * 2
+    try:
+        with pytest.raises(TransientError, match=r"c/1/0.*HEADRACE_TIMEOUT"):
+            read_group(reader, FOUR[1:2])
+    finally:
+        over.set()
+
+
+def test_a_group_of_chunks_is_requested_at_once(server):
+    make(server.root)
+    together = threading.Barrier(4, timeout=20)
+    for row in range(4):
+        server.faults[f"c/{row}/0"] = [together.wait]
+    assert_same_bits(read_array(server.url, "direct"), VALUES)
+    assert not together.broken
+
+
+def test_neighbours_in_a_shard_are_one_request_and_its_index_is_kept(server):
+    make(server.root, shards=VALUES.shape)
+    reader = reader_of(server.url)
+    for chunks, requests in ((FOUR[:3], 2), (FOUR[3:], 1)):
+        read_group(reader, chunks)
+        assert server.chunk_downloads() == ["c/0/0"] * requests
+
+
+def test_a_kept_index_is_not_applied_to_a_rewritten_shard(server):
+    make(server.root, shards=VALUES.shape)
+    reader = reader_of(server.url)
+    read_group(reader, FOUR)
+    zarr.open_array(server.root)[:] = 7
+    assert (read_group(reader, FOUR[2:])[0].view("i4") == 7).all()
+
+
+def test_remote_damage_is_named(server):
+    shard = make(server.root, shards=VALUES.shape) / "c/0/0"
+    edit_index(shard, 1, length=10**6)
+    for damaged in (shard.read_bytes(), b"short", b""):
+        shard.write_bytes(damaged)
+        with pytest.raises(DamagedChunkError, match=r"c/0/0.*index"):
+            read_array(server.url, "encoded")
+
+
+def test_shards_need_a_server_with_ranges(server):
+    server.ranges = False
+    make(server.root, shards=VALUES.shape)
+    with pytest.raises(StorageError, match="answers range requests"):
+        read_array(server.url, "direct")
+
+
+@pytest.mark.parametrize("chain", ["zstd", "v2-zlib"])
+def test_consolidated_metadata_gives_names_and_nothing_else(server, chain):
+    zarr.create_group(server.root, zarr_format=2 if chain.startswith("v2") else 3)
+    make(server.root / "a b", chain, VALUES[:3].astype("f4"))
+    with pytest.raises(InputError, match="cannot be listed"):
+        open_source(server.url).variable()
+    zarr.consolidate_metadata(server.root)
+    make(server.root / "a b", chain, overwrite=True)
+    assert open_source(server.url).names() == ["a b"]
+    assert_same_bits(read_array(server.url, "direct"), VALUES)
+
+
+def test_a_query_goes_with_each_request_and_into_no_message(server):
+    zarr.create_group(server.root)
+    make(server.root / "a")
+    server.faults["a/c/1/0"] = [403]
+    with pytest.raises(StorageError) as refusal:
+        read_array(f"{server.url}/?token=hush", "direct", "a")
+    assert "hush" not in str(refusal.value)
+    assert all(path.endswith("?token=hush") for _, _, path in server.log)
+
+
+def test_an_address_without_a_store_is_refused(server):
+    with pytest.raises(InputError, match="not a Zarr group or array"):
+        open_source(server.url)
+    server.faults["zarr.json"] = [403]
+    with pytest.raises(InputError, match="answered 403"):
+        open_source(server.url)
+    with pytest.raises(InputError, match="ftp:// is not supported"):
+        open_source(server.url.replace("http", "ftp"))
+
+
+def test_the_cache_serves_chunks_until_they_change_or_tear(server, tmp_path):
+    make(server.root)
+    cache, expected = tmp_path / "cache", VALUES.copy()
+
+    def downloads():
+        assert_same_bits(read_array(server.url, "encoded", cache=cache), expected)
+        return server.chunk_downloads()
+
+    assert (len(downloads()), downloads()) == (4, [])
+    next(cache.rglob("*.chunk")).write_bytes(b"torn by a crash")
+    assert (len(downloads()), downloads()) == (1, [])
+    zarr.open_array(server.root)[16:32] = expected[16:32] = 3
+    assert (downloads(), downloads()) == (["c/1/0"], [])
+
+
+def test_cached_inner_chunks_are_found_however_they_are_grouped(server, tmp_path):
+    make(server.root, shards=VALUES.shape)
+    read_array(server.url, "direct", cache=tmp_path / "cache")
+    server.chunk_downloads()
+    assert_same_bits(read_array(server.url, "direct", seed=2, cache=tmp_path / "cache"), VALUES)
+    assert server.chunk_downloads() == ["c/0/0"]
+
+
+def test_objects_without_a_version_are_not_cached(server, tmp_path):
+    server.etags = False
+    read_array(make(server.root) and server.url, "direct", cache=tmp_path / "cache")
+    assert list(tmp_path.rglob("*.chunk")) == []
+
+
+def test_the_cache_keeps_to_its_size_and_drops_only_its_own_oldest_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_CACHE_SIZE", "1MiB")
+    cache = ChunkCache(tmp_path)
+    (note := tmp_path / "headrace-chunks" / "note.txt").write_text("mine")
+    for offset in range(100):
+        cache.put("array", "key", 2, offset, bytes(60_000))
+        assert sum(file.stat().st_size for file in tmp_path.rglob("*.chunk")) <= 1 << 20
+    assert [cache.get("array", "key", 2, offset) is None for offset in (0, 99)] == [True, False]
+    assert note.exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_processes_that_share_a_cache_get_whole_entries_or_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_CACHE_SIZE", "256KiB")
+
+    def churn():
+        cache = ChunkCache(tmp_path)
+        for offset in np.random.default_rng().integers(0, 20, 300).tolist():
+            data = bytes([offset]) * 20_000
+            assert cache.get("array", "key", 2, offset) in (None, data)
+            cache.put("array", "key", 2, offset, data)
+
+    processes = [multiprocessing.get_context("fork").Process(target=churn) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0, 0]

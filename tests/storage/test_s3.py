@@ -1,0 +1,137 @@
+"""Reads from SeaweedFS, a real S3 server, on loopback."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import zarr
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+from storage.reading import ROUTES, assert_same_bits, read_array, read_group, reader_of
+from storage.stores import VALUES, make
+
+from headrace.errors import InputError
+from headrace.storage.source import open_source
+
+KEY, SECRET = "dummy-key", "dummy-secret"
+IDENTITIES = [
+    {
+        "name": "owner",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write"],
+    },
+    {"name": "anonymous", "actions": ["Read:public", "List:public"]},
+]
+SPARSE = np.where(np.arange(64)[:, None] < 48, np.int32(-1), VALUES)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def bucket(endpoint, name):
+    options = {"allow_http": True, "timeout": "60s"}
+    keys = {"access_key_id": KEY, "secret_access_key": SECRET}
+    return S3Store(name, endpoint=endpoint, client_options=options, retry_config={"max_retries": 0}, **keys)
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs `weed` on PATH; conda-forge's seaweedfs package has it")
+    folder = tmp_path_factory.mktemp("weed")
+    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = ["weed", "server", "-s3", "-s3.config=s3.json", "-dir=.", "-master.telemetry=false"]
+    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
+    command += ["-master.volumeSizeLimitMB=8", "-volume.max=40", "-volume.minFreeSpace=0"]
+    command += ["-master.raftHashicorp", "-master.electionTimeout=1s"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as weed,
+    ):
+        try:
+            url = f"http://127.0.0.1:{ports['s3.port']}"
+            upload_stores(url, folder, weed)
+            yield url
+        finally:
+            weed.kill()
+
+
+def upload_stores(url, folder, weed):
+    deadline = time.monotonic() + 90
+    while True:
+        try:
+            bucket(url, "private").put("ready", b"yes")  # The first write makes the bucket.
+            break
+        except (BaseError, OSError):
+            assert weed.poll() is None, (folder / "log").read_text()
+            assert time.monotonic() < deadline, (folder / "log").read_text()
+            time.sleep(0.1)
+    store = folder / "store.zarr"
+    zarr.create_group(store).create_group("deep")
+    make(store / "plain", "blosc-lz4", SPARSE)
+    make(store / "deep/sharded", "zstd-crc", SPARSE, shards=(32, 1024))
+    for target in (bucket(url, "private"), bucket(url, "public")):
+        for file in filter(lambda path: path.is_file(), store.rglob("*")):
+            target.put(str(file.relative_to(folder)), file.read_bytes())
+
+
+@pytest.fixture
+def anonymous(endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    # Should a change ever ask for a machine's role, the question stays on this server.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+
+
+@pytest.fixture
+def owner(anonymous, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+
+
+@pytest.mark.parametrize("name", ["plain", "deep/sharded"])
+def test_every_route_reads_a_private_bucket(owner, name):
+    assert open_source("s3://private/store.zarr/").names() == ["deep/sharded", "plain"]
+    for route in ROUTES:
+        assert_same_bits(read_array("s3://private/store.zarr", route, name), SPARSE)
+
+
+def test_a_public_bucket_needs_no_credentials_and_a_private_one_asks_for_them(anonymous):
+    assert_same_bits(read_array("s3://public/store.zarr", "encoded", "plain"), SPARSE)
+    with pytest.raises(InputError, match=r"403.*AWS_ACCESS_KEY_ID"):
+        open_source("s3://private/store.zarr")
+
+
+def test_a_wrong_secret_or_path_is_named(owner, monkeypatch):
+    with pytest.raises(InputError, match=r"holds the store 'store\.zarr'"):
+        open_source("s3://private")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(InputError, match="SignatureDoesNotMatch"):
+        open_source("s3://private/store.zarr")
+
+
+def test_stamps_and_the_cache_follow_the_etag(owner, endpoint, tmp_path):
+    objects, chunk = bucket(endpoint, "private"), np.array([[0, 0]])
+    stamps = []
+    for values in (VALUES, VALUES + 1):
+        local = make(tmp_path / "a", "raw", values, overwrite=True)
+        for key in ("zarr.json", "c/0/0"):
+            objects.put(f"changing/{key}", (local / key).read_bytes())
+        reader = reader_of("s3://private/changing", cache=tmp_path / "cache")
+        for _ in range(2):
+            data, fetched = read_group(reader, chunk)
+            assert (data.tobytes(), fetched.stamps) == (values[:16].tobytes(), reader.stamps(chunk))
+        stamps.append(fetched.stamps[0])
+    assert stamps[0] != stamps[1]
+    assert len(list(tmp_path.rglob("*.chunk"))) == 2
