@@ -45,18 +45,19 @@ def import_trajectory(
         group = zarr.open_group(folder, mode="w", zarr_format=3)
         names = {"files": [path.name for path in source.paths], "topology": source.topology.name}
         group.attrs["headrace"] = {"kind": "trajectory", **names, "select": select}
-        _write_topology(group, source.universe, atoms)
-        links = _links(source.universe)
+        bonds = _bonds(source.universe)
+        _write_topology(group, source.universe, bonds, atoms)
+        links = _links(source.universe, bonds)
         unwrapper = Unwrapper(len(source.universe.atoms), links, atoms) if unwrap and len(links) else None
         frames, mended = _write_frames(
             group, source, atoms, unwrapper, progress or (lambda done, total: None)
         )
         arrays = sorted(group.array_keys())
         stored_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    if unwrap and not unwrapper and "box" in arrays:
+    if unwrap and "box" in arrays and (loose := _loose_atoms(source.universe, links, atoms)):
         source.warnings.append(
-            "No bonds are known, so a molecule that is split across the periodic boundary stays split. "
-            "To make it whole, give a --topology with bonds (TPR, PSF or PRMTOP)."
+            f"No bonds are known for {loose} of the {len(atoms)} atoms, so their molecules stay split where they "
+            "cross the periodic boundary. To make them whole, give a --topology with bonds (TPR, PSF or PRMTOP)."
         )
     return {
         "store": str(out),
@@ -168,7 +169,7 @@ def _selected(source: TrajectoryFiles, select: str | None) -> Indices:
     return select_atoms(universe, select, "select")
 
 
-def _write_topology(group: zarr.Group, universe: Universe, atoms: Indices) -> None:
+def _write_topology(group: zarr.Group, universe: Universe, bonds: NDArray[Any], atoms: Indices) -> None:
     def write(name: str, values: NDArray[Any], *dims: str) -> None:
         dtype = str if values.dtype.kind in "OU" else values.dtype
         sizes = dict(zip(dims, values.shape, strict=True))
@@ -183,7 +184,7 @@ def _write_topology(group: zarr.Group, universe: Universe, atoms: Indices) -> No
             write(name, np.asarray(getattr(kept, name)), "atom")
     renumbered = np.full(len(universe.atoms), -1, np.int32)
     renumbered[atoms] = np.arange(len(atoms))
-    bonds = renumbered[_bonds(universe)]
+    bonds = renumbered[bonds]
     if len(bonds := bonds[(bonds >= 0).all(axis=1)]):
         write("bonds", bonds, "bond", "end")
 
@@ -192,12 +193,18 @@ def _bonds(universe: Universe) -> NDArray[Any]:
     return np.reshape(universe.bonds.indices if hasattr(universe, "bonds") else [], (-1, 2)).astype(np.intp)
 
 
-def _links(universe: Universe) -> NDArray[Any]:
+def _links(universe: Universe, bonds: NDArray[Any]) -> NDArray[Any]:
     """The bonds, and a tie from each virtual site (massless and unbonded, as in TIP4P) to its residue's first atom."""
-    bonds, atoms = _bonds(universe), universe.atoms
+    atoms = universe.atoms
     if not len(bonds) or not hasattr(atoms, "masses"):
         return bonds
     bonded = np.isin(atoms.indices, bonds)
     _, heads, residue_of = np.unique(atoms.resindices, return_index=True, return_inverse=True)
     sites = np.flatnonzero(~bonded & (atoms.masses == 0) & bonded[heads[residue_of]])
     return np.concatenate([bonds, np.column_stack([heads[residue_of[sites]], sites])])
+
+
+def _loose_atoms(universe: Universe, links: NDArray[Any], atoms: Indices) -> int:
+    """How many of these atoms are linked to nothing, though they are not alone in their residue as an ion is."""
+    residues = universe.atoms.resindices
+    return int((~np.isin(atoms, links) & (np.bincount(residues)[residues[atoms]] > 1)).sum())

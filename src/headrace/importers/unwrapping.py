@@ -13,7 +13,7 @@ class Unwrapper:
     """Moves atoms by whole box vectors until no bond crosses the boundary. A molecule's first atom stays put.
 
     Each molecule is a tree of bonds. A bond that crosses the boundary moves everything below it, and in
-    depth-first order that is one stretch of atoms, so one running sum mends a whole frame.
+    depth-first order that is one stretch of atoms, so a running sum over the stretches' ends mends a frame.
     """
 
     def __init__(self, atom_count: int, bonds: NDArray[Any], wanted: NDArray[Any]) -> None:
@@ -30,14 +30,17 @@ class Unwrapper:
 
     def mend(self, positions: NDArray[Any], box: Floats) -> bool:
         """Change a frame in place, and say whether anything was split."""
-        crossings = periodic.images(positions.take(self._atoms, 0) - positions.take(self._parents, 0), box)
-        bonds, vectors = np.nonzero(crossings)
+        steps = positions.take(self._atoms, 0) - positions.take(self._parents, 0)
+        bonds, crossings = periodic.crossings(steps, box)
         if not len(bonds):
             return False
-        changes = np.zeros((len(self._atoms) + 1, 3))
-        changes[:-1] = crossings
-        np.subtract.at(changes, (self._ends[bonds], vectors), crossings[bonds, vectors])
-        positions[self._atoms] = positions.take(self._atoms, 0) - changes[:-1].cumsum(axis=0) @ box
+        bounds = np.concatenate([bonds, self._ends[bonds]])
+        order = bounds.argsort()
+        moves = np.concatenate([crossings, -crossings])[order].cumsum(axis=0)[:-1]
+        moving = moves.any(axis=1)
+        starts, lengths = bounds[order][:-1][moving], np.diff(bounds[order])[moving]
+        places = np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+        positions[self._atoms[places]] -= np.repeat(moves[moving] @ box, lengths, axis=0)
         return True
 
 

@@ -7,7 +7,7 @@ far from the origin loses no digits. No frame's sums depend on the frames beside
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ SEGMENT_ATOMS = 2048
 
 _WARP = 32
 _BLOCK_BYTES = 512 * KiB  # stays in a core's cache between NumPy calls
+_BLOCK_COPIES = 8  # the most that are alive at once, RMSF's sums among them
 _SEGMENT_BYTES = 13 * 8
 _FRAME_BYTES = 1 * KiB  # a frame's sums, rotation and the steps between them
 
@@ -63,14 +64,15 @@ def root_or_nan(mean_squares: Floats) -> Floats:
     return np.sqrt(np.where(np.isfinite(mean_squares), np.maximum(mean_squares, 0), np.nan))
 
 
-def scratch(trajectory: Trajectory, *groups: Indices) -> tuple[float, float]:
-    """Peak temporaries on the CPU and on a GPU, as multiples of the input, for sums over these atoms."""
-    stored, selected = trajectory.frame_bytes, max(map(len, groups))
-    # A block holds whole frames in float64, with a copy or two; that counts only where a frame is large.
-    block = 96 * selected * min(1, 24 * selected / _BLOCK_BYTES)
-    return (_FRAME_BYTES + block) / stored, (
-        _FRAME_BYTES + len(groups) * selected * _SEGMENT_BYTES / SEGMENT_ATOMS
-    ) / stored
+def scratch(trajectory: Trajectory, *groups: Indices) -> dict[str, Any]:
+    """A plan's memory fields, for sums over these atoms."""
+    selected = max(map(len, groups))
+    partials = len(groups) * selected * _SEGMENT_BYTES / SEGMENT_ATOMS
+    return {
+        "compute_scratch": _FRAME_BYTES / trajectory.frame_bytes,
+        "kernel_scratch": (_FRAME_BYTES + partials) / trajectory.frame_bytes,
+        "fixed_scratch_bytes": _BLOCK_COPIES * max(_BLOCK_BYTES, 24 * selected),
+    }
 
 
 def launch_moments(batch: Batch, atoms: Array, table: Array, pivot: int) -> Array:

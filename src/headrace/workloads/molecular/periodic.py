@@ -25,10 +25,14 @@ def widths(boxes: Floats) -> Floats:
     return np.asarray(volumes(boxes)[..., None] / np.linalg.norm(faces, axis=-1))
 
 
-def images(steps: NDArray[Any], box: Floats) -> Floats:
-    """How many of each box vector lie in each step, beyond its shortest image. Zero for a NaN."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.nan_to_num(np.rint(steps @ np.linalg.inv(box)), posinf=0, neginf=0))
+def crossings(steps: NDArray[Any], box: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Which steps are not their own shortest image, and how many of each box vector too long they are."""
+    inverse = np.linalg.inv(box)
+    # Only a step with a long component can reach half a box, and few have one.
+    rows = np.unique(np.flatnonzero(abs(steps) > float(0.5 / abs(inverse).sum(axis=0).max())) // 3)
+    rows = rows[np.isfinite(steps[rows]).all(axis=1)]
+    whole = np.rint(steps[rows] @ inverse)
+    return rows[whole.any(axis=1)], whole[whole.any(axis=1)]
 
 
 def molecules(atom_count: int, bonds: NDArray[Any]) -> NDArray[np.intp]:

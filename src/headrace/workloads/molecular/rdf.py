@@ -34,7 +34,8 @@ _FEWEST_CELL_ATOMS = 2  # on average; with fewer, visiting cells costs more than
 _THREADS = 128
 _LAUNCH_ATOMS = 1 << 24  # keeps the cell lists' indices far inside int32
 _SHARED_BYTES = 48 * KiB
-_LISTED_ATOM_BYTES = 56
+_LISTED_ATOM_BYTES = 60
+_BOX_BYTES = 256  # a frame's box, its inverse and its volume
 _CORE_PAIRS_PER_SECOND = 1e8
 
 
@@ -94,8 +95,7 @@ class Rdf(TrajectoryAverage):
         cells, reach = _grid(widths.min(axis=0), r_max, len(groups["inner"]))
         search = _Search(r_max, cells, reach, trajectory.angstroms, self._pairs(tags[a], tags[b]), len(a))
         listed = sum(map(len, groups.values()))
-        near = len(a) * len(b) * min(1, 4 * r_max**3 / periodic.volumes(boxes[0]))
-        scratch = (listed * _LISTED_ATOM_BYTES + 64) / trajectory.frame_bytes
+        near = len(a) * len(b) * min(1.0, 4 * r_max**3 / float(periodic.volumes(boxes[0])))
         return Plan(
             inputs={"positions": trajectory.input},
             split=("frame",),
@@ -110,8 +110,10 @@ class Rdf(TrajectoryAverage):
                 "coordination": "mean number of select_b atoms around a select atom, up to the bin's upper edge",
             },
             chart=Chart("r", "g", "r (Å)", "g(r)"),
-            compute_scratch=2 * scratch,
-            kernel_scratch=scratch,
+            compute_scratch=_BOX_BYTES / trajectory.frame_bytes,
+            kernel_scratch=listed * _LISTED_ATOM_BYTES / trajectory.frame_bytes,
+            fixed_scratch_bytes=2 * listed * _LISTED_ATOM_BYTES
+            + 8 * self.bins,  # a core lists one frame at a time
             core_bytes_per_second=trajectory.frame_bytes * _CORE_PAIRS_PER_SECOND / (near + 50 * listed),
         )
 

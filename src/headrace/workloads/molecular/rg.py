@@ -34,7 +34,6 @@ class Rg(TrajectoryAnalysis):
         weights = self.weights or ("none" if topology.masses is None else "mass")
         table = topology.weights(atoms, weights)[:, None]
         topology.warn_if_split(atoms)
-        compute_scratch, kernel_scratch = scratch(trajectory, atoms)
         labels = trajectory.labels()
         return Plan(
             inputs={"positions": trajectory.input},
@@ -50,9 +49,8 @@ class Rg(TrajectoryAnalysis):
                 "atoms": len(atoms),
             },
             chart=series_chart(labels, "rg", "Radius of gyration (Å)"),
-            compute_scratch=compute_scratch,
-            kernel_scratch=kernel_scratch,
             core_bytes_per_second=1e9,
+            **scratch(trajectory, atoms),
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:

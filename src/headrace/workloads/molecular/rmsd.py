@@ -44,7 +44,6 @@ class Rmsd(TrajectoryAnalysis):
         measure = fit if self.measure is None else group(self.measure, "measure")
         topology.warn_if_split(fit.atoms, measure.atoms)
         superposition, constants = Superposition.prepare(fit, measure, trajectory.angstroms)
-        compute_scratch, kernel_scratch = scratch(trajectory, fit.atoms, measure.atoms)
         labels = trajectory.labels()
         return Plan(
             inputs={"positions": trajectory.input},
@@ -60,9 +59,8 @@ class Rmsd(TrajectoryAnalysis):
                 "measure_atoms": len(measure.atoms),
             },
             chart=series_chart(labels, "rmsd", "RMSD (Å)"),
-            compute_scratch=compute_scratch,
-            kernel_scratch=kernel_scratch,
             core_bytes_per_second=1e9,
+            **scratch(trajectory, fit.atoms, measure.atoms),
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:

@@ -53,7 +53,6 @@ class Rmsf(TrajectoryAverage):
         fit = chosen if self.fit is None else group(self.fit, "fit")
         topology.warn_if_split(fit.atoms, chosen.atoms)
         superposition, constants = Superposition.prepare(fit, chosen, trajectory.angstroms)
-        compute_scratch, kernel_scratch = scratch(trajectory, fit.atoms, chosen.atoms)
         return Plan(
             inputs={"positions": trajectory.input},
             split=("frame",),
@@ -68,9 +67,8 @@ class Rmsf(TrajectoryAverage):
             },
             chart=Chart("atom", "rmsf", "Atom", "RMSF (Å)"),
             earlier=self._mean_structure() if self.reference == "mean" else None,
-            compute_scratch=compute_scratch,
-            kernel_scratch=kernel_scratch,
             core_bytes_per_second=4e8,
+            **scratch(trajectory, fit.atoms, chosen.atoms),
         )
 
     def _mean_structure(self) -> "MeanStructure":

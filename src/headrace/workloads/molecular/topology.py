@@ -34,9 +34,10 @@ STORED_ATTRIBUTES = (*ATOM_ATTRIBUTES, *RESIDUE_ATTRIBUTES, "resindices", "segid
 WHOLE = "molecules_whole"
 """The attribute of `positions` that says that no molecule is split in any frame."""
 
-# A split molecule is looked for in every frame of a small trajectory, and in a few frames of a large one.
-_CHECK_ALL_BYTES = 16 * MiB
-_CHECKED_FRAMES = 8
+# Split molecules are looked for in evenly spaced frames. In a large trajectory each costs a chunk's decoding.
+_SMALL_BYTES = 16 * MiB
+_SMALL_CHECKED_FRAMES = 100
+_LARGE_CHECKED_FRAMES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,23 +111,31 @@ class Topology:
 
     def warn_if_split(self, *groups: Indices) -> None:
         """Warn where a molecule that holds one of these atoms has a bond across the periodic boundary."""
-        trajectory, frames = self.trajectory, self.trajectory.frames
-        if trajectory.positions.attrs.get(WHOLE) or not trajectory.box or (bonds := self._bonds) is None:
+        trajectory = self.trajectory
+        known_whole = trajectory.positions.attrs.get(WHOLE) and not self.path  # a file may know more bonds
+        if known_whole or not trajectory.box or (bonds := self._bonds) is None:
             return
-        if len(frames) * trajectory.frame_bytes > _CHECK_ALL_BYTES:
-            frames = frames[:: max(1, (len(frames) - 1) // (_CHECKED_FRAMES - 1))]
         molecule = periodic.molecules(trajectory.atom_count, bonds)
-        first, second = bonds[np.isin(molecule[bonds[:, 0]], molecule[np.concatenate(groups)])].T
-        boxes, positions = trajectory.boxes(frames), trajectory.read(frames)
-        assert boxes is not None
-        boxed = np.flatnonzero(periodic.is_periodic(boxes))
-        crossings = periodic.images((positions[:, first] - positions[:, second])[boxed], boxes[boxed])
-        if len(split := boxed[crossings.any(axis=(1, 2))]):
+        selected = np.isin(molecule[bonds[:, 0]], molecule[np.concatenate(groups)])
+        if (frame := self._split_frame(bonds[selected])) is not None:
             trajectory.source.warn(
-                f"Molecules are split across the periodic boundary (as in frame {frames[split[0]]}), which "
-                "inflates RMSD, Rg and RMSF. `headrace import trajectory` makes them whole, given a "
-                "--topology with bonds."
+                f"Molecules are split across the periodic boundary (as in frame {frame}), which inflates "
+                "RMSD, Rg and RMSF. `headrace import trajectory` makes them whole, given a --topology with bonds."
             )
+
+    def _split_frame(self, bonds: NDArray[Any]) -> int | None:
+        frames = self.trajectory.frames
+        large = len(frames) * self.trajectory.frame_bytes > _SMALL_BYTES
+        most = _LARGE_CHECKED_FRAMES if large else _SMALL_CHECKED_FRAMES
+        frames = frames[:: max(1, (len(frames) - 1) // (most - 1))]
+        boxes = self.trajectory.boxes(frames)
+        assert boxes is not None
+        boxed = periodic.is_periodic(boxes)
+        for index, positions in enumerate(self.trajectory.read(frames)):
+            steps = positions.take(bonds[:, 0], 0) - positions.take(bonds[:, 1], 0)
+            if boxed[index] and len(periodic.crossings(steps, boxes[index])[0]):
+                return frames[index]
+        return None
 
     @cached_property
     def _file(self) -> Universe:

@@ -81,7 +81,7 @@ class Trajectory:
         """The positions of a few frames, in Å."""
         stored = self.source.read(self.positions, _slice(frames))
         values = self.positions.packing.decode(stored, np.float64) if self.input.dtype else stored
-        return np.multiply(values, self.angstroms, dtype=np.float64)
+        return values.astype(np.float64) * self.angstroms
 
     def labels(self) -> dict[str, range | NDArray[Any]]:
         """The `frame` column, and `time` in ps where it is stored."""
@@ -110,7 +110,7 @@ class Trajectory:
             stored = self.source.read(box, _slice(frames))
         vectors = stored if stored.ndim == 3 else stored[:, None] * np.eye(3)
         scale = _unit(box, ANGSTROMS, self.angstroms) * box.packing.scale
-        return np.multiply(np.broadcast_to(vectors, (len(frames), 3, 3)), scale, dtype=np.float64, order="C")
+        return np.broadcast_to(vectors, (len(frames), 3, 3)).astype(np.float64, order="C") * scale
 
     def _check_shape(self, variable: Variable, per_frame: list[tuple[int, ...]]) -> None:
         shapes = [(self.positions.shape[0], *shape) for shape in per_frame]
