@@ -39,7 +39,11 @@ class Handler(BaseHTTPRequestHandler):
             self._answer(fault or 404, {"Content-Length": 0}, b"")
             return
         data = (server.root / key).read_bytes()
-        status, headers = 200, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'} if server.etags else {}
+        version = {
+            "ETag": f'"{hashlib.sha1(data).hexdigest()}"',
+            "Last-Modified": "Wed, 01 Jan 2025 00:00:00 GMT",
+        }
+        status, headers = 200, version if server.etags else {}
         if server.ranges and (wanted := re.fullmatch(r"bytes=(\d*)-(\d+)", self.headers["Range"] or "")):
             first = int(wanted[1]) if wanted[1] else max(0, len(data) - int(wanted[2]))
             end = min(len(data), int(wanted[2]) + 1) if wanted[1] else len(data)
@@ -214,6 +218,22 @@ def test_an_address_without_a_store_is_refused(server):
         open_source(server.url)
     with pytest.raises(InputError, match="ftp:// is not supported"):
         open_source(server.url.replace("http", "ftp"))
+
+
+@pytest.mark.parametrize(("scheme", "setting"), [("gs", "base_url"), ("az", "endpoint")])
+def test_public_google_and_azure_buckets_are_read_without_credentials(server, monkeypatch, scheme, setting):
+    """Their reads are plain HTTP, except that Azure has no ranges that count from the end."""
+    make(server.root / "bucket/a.zarr", shards=(32, 1024))
+    from_url = remote.from_url
+
+    def on_loopback(url, config, **options):
+        assert config == {"skip_signature": True}
+        account = {"account_name": "dummy"} if scheme == "az" else {}
+        return from_url(url, config=config | account | {setting: server.url}, **options)
+
+    monkeypatch.setattr(remote, "from_url", on_loopback)
+    monkeypatch.setenv("HOME", str(server.root))
+    assert_same_bits(read_array(f"{scheme}://bucket/a.zarr", "encoded"), VALUES)
 
 
 def test_the_cache_serves_chunks_until_they_change_or_tear(server, tmp_path):

@@ -16,7 +16,9 @@ from headrace.errors import InputError
 from headrace.storage.opening import open_reader
 from headrace.storage.source import open_source
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::xarray.SerializationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::xarray.SerializationWarning", "ignore::FutureWarning"
+)
 
 
 @pytest.fixture(params=[2, 3], ids=["v2", "v3"])

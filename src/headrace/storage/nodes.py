@@ -78,13 +78,15 @@ def array_paths(objects: Objects, root: Node) -> list[str] | None:
     """Every array below a group; None where the store can be listed in no way. No array's folder is listed."""
     if (folders := objects.folders("")) is not None:
         return sorted(_walk(objects, "", folders))
+    summary = (
+        _read_document(objects, ".zmetadata") if root.is_v2 else root.document.get("consolidated_metadata")
+    )
+    listed = summary.get("metadata") if isinstance(summary, dict) else None
+    if not isinstance(listed, dict):
+        return None
     if root.is_v2:
-        listed = (_read_document(objects, ".zmetadata") or {}).get("metadata")
-        paths = listed and [key.removesuffix("/.zarray") for key in listed if key.endswith("/.zarray")]
-    else:
-        listed = (root.document.get("consolidated_metadata") or {}).get("metadata")
-        paths = listed and [path for path, node in listed.items() if node.get("node_type") == "array"]
-    return sorted(paths) if paths else None
+        return sorted(key.removesuffix("/.zarray") for key in listed if key.endswith("/.zarray"))
+    return sorted(path for path, node in listed.items() if isinstance(node, dict) and "shape" in node)
 
 
 def _walk(objects: Objects, prefix: str, folders: list[str]) -> Iterator[str]:

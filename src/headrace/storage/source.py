@@ -3,6 +3,7 @@
 import logging
 import posixpath
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,7 @@ class ZarrSource:
 
     def coordinates(self, variable: Variable) -> dict[str, Coordinate]:
         if (node := self._own(variable)) is None:
-            return self.open(variable.location).coordinates(_as_bare(variable))
+            return self.open(variable.location).coordinates(replace(variable, name=BARE_NAME))
         if not self._root.is_array:
             return self._coordinates_in(posixpath.dirname(variable.name), node, variable)
         if isinstance(self._objects, Folder) and _is_node(
@@ -225,12 +226,6 @@ class ZarrSource:
                 return None
             group = posixpath.dirname(group)
         return join(group, name)
-
-
-def _as_bare(variable: Variable) -> Variable:
-    return Variable(
-        BARE_NAME, variable.location, variable.shape, variable.chunks, variable.dtype, variable.dims
-    )
 
 
 def _coordinate(labels: Variable, dims: tuple[str, ...], values: NDArray[Any]) -> Coordinate:
