@@ -42,7 +42,7 @@ def check_placed_as(result, path, name):
         close(variable.x, source.x, 0, 0)
         if importlib.util.find_spec("rioxarray"):
             importlib.import_module("rioxarray")
-            assert variable.rio.crs.to_epsg() == source.rio.crs.to_epsg()
+            assert variable.rio.crs == source.spatial_ref.attrs["crs_wkt"]
 
 
 def test_ndvi_of_packed_landsat_variables(maps, store):

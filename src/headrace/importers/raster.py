@@ -20,6 +20,7 @@ from headrace.importers.raster_names import holds_classes
 from headrace.importers.raster_stacks import Encoding, Stack, arrange
 from headrace.source import Coordinate
 from headrace.storage.creation import compressors, new_store
+from headrace.storage.tiles import links, strict_json, write_coordinates
 from headrace.units import MiB
 
 SUFFIXES = (".tif", ".tiff", ".jp2", *raster_netcdf.SUFFIXES)
@@ -64,8 +65,7 @@ def import_raster(
         done, total = 0, sum(math.prod(_sizes(stack).values()) for stack in stacks)
         with new_store(Path(out), overwrite=overwrite) as folder:
             group = zarr.open_group(folder, mode="w")
-            for name, coordinate in coordinates.items():
-                _write_coordinate(group, name, coordinate)
+            write_coordinates(group, coordinates)
             for stack in stacks:
                 for written in _write(group, stack, coordinates, warnings):
                     done += written
@@ -160,19 +160,6 @@ def _coordinates(
     return found | dict(axes)
 
 
-def _write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> None:
-    values = coordinate.values
-    text = values.dtype.kind not in "iuf"
-    array = group.create_array(
-        name,
-        shape=values.shape,
-        dtype=str if text else values.dtype,
-        dimension_names=coordinate.dims,
-        attributes=dict(coordinate.attrs),
-    )
-    array[...] = values.astype(str) if text else values
-
-
 def _sizes(stack: Stack) -> dict[str, int]:
     return ({stack.dim: len(stack.steps)} if stack.dim else {}) | dict(stack.layers[0].sizes)
 
@@ -186,10 +173,7 @@ def _create(
     depth = [min(len(stack.steps), CHUNK_VALUES // math.prod(plane), MOST_STEPS)] if stack.dim else []
     chunks = (*depth, *(1 for _ in others), *plane)
     across = min(-(-columns // plane[1]), SHARD_CHUNKS)
-    labels = [name for name, c in coordinates.items() if c.dims != (name,) and set(c.dims) <= sizes.keys()]
-    attrs = {**stack.layers[0].attrs, **encoding.attrs}
-    attrs |= {"coordinates": " ".join(labels)} if labels else {}
-    attrs |= {"grid_mapping": GRID_MAPPING} if GRID_MAPPING in labels else {}
+    labels = {name: c for name, c in coordinates.items() if set(c.dims) <= sizes.keys()}
     return group.create_array(
         stack.name,
         shape=tuple(sizes.values()),
@@ -199,7 +183,7 @@ def _create(
         compressors=compressors(),
         fill_value=encoding.gap,
         dimension_names=list(sizes),
-        attributes=attrs,
+        attributes=strict_json({**stack.layers[0].attrs, **encoding.attrs, **links(labels)}),
     )
 
 
