@@ -1,0 +1,80 @@
+"""What an output folder holds: a run, a sweep, or both."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.engine.ledger import CARD, read_json
+from headrace.errors import InputError
+from headrace.storage.durable import TEMPORARY_SUFFIX, writing
+
+Json = dict[str, Any]
+
+TUNING = "tuning.json"
+_REQUIRED = ("status", "store", "workloads", "hardware", "written")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    run: Json
+    """The content of `run.json`; empty without one."""
+    sweep: Json
+    """The content of `tuning.json`; empty without one."""
+
+    @classmethod
+    def open(cls, out: str | Path) -> "Folder":
+        path = Path(out).expanduser().absolute()
+        folder = cls(path, _card(path / CARD), _card(path / TUNING))
+        if not folder.run and not folder.sweep:
+            raise InputError(
+                f"{path} has neither {CARD} nor {TUNING}. Give the folder that a run or a sweep had as --out."
+            )
+        return folder
+
+    @property
+    def latest(self) -> Json:
+        """The card that the verdict speaks of."""
+        return self.run if self.run.get("written", "") >= self.sweep.get("written", "") else self.sweep
+
+    @property
+    def tuned(self) -> Json:
+        """The sweep, if it finished and is of the same job as the latest card."""
+        same = all(self.sweep.get(key) == self.latest[key] for key in ("store", "hardware"))
+        fits = same and _job(self.sweep) == _job(self.latest) and self.sweep["status"] == "complete"
+        return self.sweep if fits else {}
+
+    @property
+    def measured(self) -> Json:
+        """The stage times and workers of the run, or of the trial that confirmed a later sweep's choice."""
+        found = self.run if self.latest is self.run else self.sweep.get("measured") or {}
+        return found if found.get("input_bytes") else {}
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.latest["hardware"]["devices"][0] == "cpu")
+
+
+def _job(card: Json) -> list[tuple[str, Json]]:
+    return [(workload["name"], workload["params"]) for workload in card["workloads"]]
+
+
+def _card(path: Path) -> Json:
+    card = read_json(path) or {}
+    if card and (absent := [key for key in _REQUIRED if key not in card]):
+        raise InputError(f"{path} lacks {absent[0]!r}, so it is not as headrace wrote it. Run the job again.")
+    return card
+
+
+def replace_file(path: Path, pieces: Iterable[bytes]) -> Path:
+    """Put a whole file in place. It is not flushed to the disk: no result depends on it."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+    with writing(path):
+        try:
+            with temporary.open("wb") as file:
+                file.writelines(pieces)
+            return temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)

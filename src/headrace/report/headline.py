@@ -1,0 +1,174 @@
+"""What a reader needs first: the verdict, the command, a few figures and the advice."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from headrace.errors import InputError
+from headrace.report.blocks import STAGE_NAMES, counted, factor, percent
+from headrace.report.folder import Folder, Json
+from headrace.units import format_bytes, format_rate, format_seconds
+
+_ENDINGS = {
+    "failed": "failed",
+    "interrupted": "was interrupted",
+    "running": "has not finished: it is still going, or it was killed",
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    note: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    text: str
+    gain: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Headline:
+    title: str
+    kind: str
+    """`run` or `sweep`."""
+    status: str
+    context: list[str]
+    verdict: str
+    error: str
+    command_purpose: str
+    command: str
+    figures: list[Figure]
+    advice: list[Advice]
+    warnings: list[str]
+
+
+def headline(folder: Folder, price_per_hour: float | None = None) -> Headline:
+    if price_per_hour is not None and not 0 <= price_per_hour < math.inf:
+        raise InputError(
+            f"The price per hour cannot be {price_per_hour}. Give a number from 0, such as 2.50."
+        )
+    card = folder.latest
+    kind = "run" if card is folder.run else "sweep"
+    purpose, command = _command(folder)
+    return Headline(
+        title=job_title(card),
+        kind=kind,
+        status=card["status"],
+        context=[machine_name(card), f"{datetime.fromisoformat(card['written']):%Y-%m-%d %H:%M} UTC"],
+        verdict=_verdict(card, kind),
+        error=card.get("error") or "",
+        command_purpose=purpose,
+        command=command,
+        figures=_figures(folder, price_per_hour) if card["status"] == "complete" else [],
+        advice=[_advice(entry) for entry in _ranked_advice(folder)],
+        warnings=_warnings(folder),
+    )
+
+
+def job_title(card: Json) -> str:
+    names = ", ".join(workload["name"] for workload in card["workloads"])
+    return f"{names} on {card['store'].rstrip('/').rpartition('/')[2]}"
+
+
+def machine_name(card: Json) -> str:
+    hardware = card["hardware"]
+    count, cores = len(hardware["devices"]), counted(hardware["cores"], "core")
+    if hardware["devices"][0] == "cpu":
+        return f"CPU: {hardware['device']}, {cores}"
+    return f"{f'{count} × ' if count > 1 else ''}{hardware['device']}, {cores}"
+
+
+def _verdict(card: Json, kind: str) -> str:
+    if card["status"] != "complete":
+        kept = "parts" if kind == "run" else "trials"
+        return (
+            f"The {kind} {_ENDINGS.get(card['status'], 'did not finish')}. "
+            f"Finished {kept} are kept, and the same command goes on from them."
+        )
+    return card.get("verdict") or f"{STAGE_NAMES[card['bottleneck']]} took most of the time."
+
+
+def _command(folder: Folder) -> tuple[str, str]:
+    if folder.latest["status"] != "complete":
+        return "To go on", folder.latest.get("command") or ""
+    if folder.tuned:
+        return "To run the job with the best settings", folder.tuned["command"]
+    return "To repeat this run", folder.run.get("command") or ""
+
+
+def _figures(folder: Folder, price_per_hour: float | None) -> list[Figure]:
+    sweep, ran = folder.tuned, folder.latest is folder.run
+    prediction = sweep.get("prediction") or {}
+    figures = _run_figures(folder.run, prediction) if ran else _sweep_figures(sweep)
+    if sweep.get("speedup"):
+        serial = format_rate(sweep["baseline"]["bytes_per_second"])
+        figures.insert(1, Figure("Speed-up", factor(sweep["speedup"]), f"over one step at a time ({serial})"))
+    price = prediction.get("price_per_hour") if price_per_hour is None else price_per_hour
+    if price is not None:
+        cost = _money((folder.run if ran else prediction)["seconds"] / 3600 * price)
+        figures.append(Figure("Cost" if ran else "Predicted cost", cost, f"at {_money(price)} an hour"))
+    if folder.measured:
+        figures.append(_limit(folder))
+    return figures
+
+
+def _run_figures(run: Json, prediction: Json) -> list[Figure]:
+    notes = [f"predicted {format_seconds(prediction['seconds'])}"] if prediction else []
+    if run["parts_resumed"]:
+        notes = [f"{run['parts_resumed']:,} of {counted(run['parts_total'], 'part')} were done earlier"]
+    return [
+        Figure(
+            "Throughput", format_rate(run["bytes_per_second"]), f"{format_bytes(run['input_bytes'])} of input"
+        ),
+        Figure("Time", format_seconds(run["seconds"]), notes[0] if notes else "from start to finish"),
+    ]
+
+
+def _sweep_figures(sweep: Json) -> list[Figure]:
+    prediction, spread = sweep["prediction"], sweep.get("spread")
+    repeats = "timed once" if spread is None else f"varies by {percent(spread)} between repeats"
+    whole = f"for all {format_bytes(prediction['input_bytes'])}"
+    return [
+        Figure("Best throughput", format_rate(sweep["bytes_per_second"]), repeats),
+        Figure("Predicted time", format_seconds(prediction["seconds"]), whole),
+    ]
+
+
+def _limit(folder: Folder) -> Figure:
+    stage = folder.latest["bottleneck"]
+    return Figure("Limited by", stage, STAGE_NAMES[stage][0].lower() + STAGE_NAMES[stage][1:])
+
+
+def _money(amount: float) -> str:
+    """In no currency, as the price was given. Small amounts keep two figures."""
+    if 0 < amount < 0.1:
+        return np.format_float_positional(amount, 2, fractional=False)
+    return f"{amount:,.2f}"
+
+
+def _ranked_advice(folder: Folder) -> list[Json]:
+    """A sweep has measured what a run can only estimate, so on the same subject its advice stands."""
+    if folder.latest["status"] != "complete":
+        return []
+    measured: list[Json] = folder.tuned.get("advice") or []
+    covered = {entry["kind"] for entry in measured}
+    return measured + [entry for entry in folder.latest.get("advice") or [] if entry["kind"] not in covered]
+
+
+def _advice(entry: Json) -> Advice:
+    hedge = "up to" if entry.get("basis") == "bound" else "about"
+    gain = f"{hedge} {factor(entry['gain'])}" if entry.get("gain") else ""
+    return Advice(entry["text"], gain, entry.get("command") or "")
+
+
+def _warnings(folder: Folder) -> list[str]:
+    told = [text for card in (folder.run, folder.sweep) for text in card.get("warnings") or []]
+    for work in folder.latest.get("passes") or []:
+        told += [f"{own['name']}: {own['caution']}." for own in work["inputs"] if "caution" in own]
+    return list(dict.fromkeys(told))

@@ -1,0 +1,216 @@
+"""Previews of an array result: planes of its variables, from a bounded number of chunks."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.report.blocks import Panel, packed
+from headrace.report.folder import Json
+from headrace.source import Source, Variable
+from headrace.storage.source import open_source
+from headrace.units import format_bytes
+
+_SIDE_PIXELS = 400
+_LINE_POINTS = 4000
+_THREADS = 4
+_AXIS_NAMES = {
+    "Y": ("y", "lat", "latitude", "rlat", "northing", "row"),
+    "X": ("x", "lon", "long", "longitude", "rlon", "easting", "col", "column"),
+}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much one store's preview may decode."""
+
+    size_bytes: int
+    chunks: int
+    layers: int
+
+    def chunks_of(self, variable: Variable) -> int:
+        """A single chunk may be twice the allowance: that is better than no picture."""
+        chunk_bytes = _chunk_bytes(variable)
+        return min(max(self.size_bytes // chunk_bytes, int(chunk_bytes <= 2 * self.size_bytes)), self.chunks)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The part of a variable that one picture shows."""
+
+    variable: Variable
+    shown: dict[str, range]
+    """The positions along y, then x. A variable with one dimension has only x."""
+    fixed: dict[str, int]
+
+    @property
+    def chunks(self) -> int:
+        lengths = dict(zip(self.variable.dims, self.variable.chunks, strict=True))
+        return math.prod(math.ceil((own.stop - own.start) / lengths[dim]) for dim, own in self.shown.items())
+
+
+def map_preview(path: Path, arrays: Sequence[str], allowance: Allowance) -> Panel:
+    """`arrays` names the data variables, the chief one first."""
+    source = open_source(path)
+    variables = [own for own in map(source.variable, arrays) if own.dims and own.dtype.kind in "biuf"]
+    planes = list(_affordable(_planes(source, variables, allowance), allowance))
+    if planes:
+        layers = [_layer(source, plane) for plane in planes]
+        return Panel(
+            path.name, _caption(planes[0], arrays, planes), {"kind": "map", "layers": layers}, wide=True
+        )
+    if not variables:
+        return Panel(path.name, "It holds no array of real numbers to draw.", wide=True)
+    size = format_bytes(_chunk_bytes(variables[0]))
+    return Panel(
+        path.name, f"Its chunks of {size} are too large for a quick look; `headrace report` reads more."
+    )
+
+
+def _chunk_bytes(variable: Variable) -> int:
+    return math.prod(variable.chunks) * variable.dtype.itemsize
+
+
+def _planes(source: Source, variables: list[Variable], allowance: Allowance) -> Iterator[Plane]:
+    """Each variable at its first position, such as a date; then each at its second, and so on."""
+    windows = [
+        (own, _window(own, _map_dims(source, own), n)) for own in variables if (n := allowance.chunks_of(own))
+    ]
+    for position in range(allowance.layers):
+        for variable, shown in windows:
+            others = [dim for dim in variable.dims if dim not in shown]
+            # Further dimensions are taken for depths, whose middles say more than their edges.
+            fixed = {dim: variable.sizes[dim] // 2 if place else position for place, dim in enumerate(others)}
+            if position < (variable.sizes[others[0]] if others else 1):
+                yield Plane(variable, shown, fixed)
+
+
+def _affordable(planes: Iterator[Plane], allowance: Allowance) -> Iterator[Plane]:
+    size_bytes = chunks = 0
+    for count, plane in enumerate(itertools.islice(planes, allowance.layers)):
+        size_bytes, chunks = size_bytes + plane.chunks * _chunk_bytes(plane.variable), chunks + plane.chunks
+        if count and (size_bytes > allowance.size_bytes or chunks > allowance.chunks):
+            return
+        yield plane
+
+
+def _axis_of(source: Source, dim: str) -> str:
+    """`X` or `Y` for a dimension of a map, by its name or else its CF attribute."""
+    named = [axis for axis, names in _AXIS_NAMES.items() if dim.lower() in names]
+    return named[0] if named else str(source.variable(dim).attrs.get("axis", "")) if dim in source else ""
+
+
+def _map_dims(source: Source, variable: Variable) -> tuple[str, ...]:
+    axes = {_axis_of(source, dim): dim for dim in variable.dims}
+    if "X" in axes and "Y" in axes:
+        return axes["Y"], axes["X"]
+    return (tuple(dim for dim, size in variable.sizes.items() if size > 1) or variable.dims)[-2:]
+
+
+def _window(variable: Variable, dims: tuple[str, ...], chunks: int) -> dict[str, range]:
+    """The central block of at most this many chunks, about as high as wide, thinned to fit a screen."""
+    sizes, lengths = variable.sizes, dict(zip(variable.dims, variable.chunks, strict=True))
+    counts = {dim: math.ceil(sizes[dim] / lengths[dim]) for dim in dims}
+    taken = dict.fromkeys(dims, 1)
+    while growing := [
+        dim
+        for dim in dims
+        if taken[dim] < counts[dim] and math.prod(taken.values()) // taken[dim] * (taken[dim] + 1) <= chunks
+    ]:
+        taken[min(growing, key=lambda dim: taken[dim] * lengths[dim])] += 1
+    window = {}
+    for dim in dims:
+        start = (counts[dim] - taken[dim]) // 2 * lengths[dim]
+        stop = min(start + taken[dim] * lengths[dim], sizes[dim])
+        window[dim] = range(
+            start, stop, math.ceil((stop - start) / (_SIDE_PIXELS if dims[1:] else _LINE_POINTS))
+        )
+    return window
+
+
+def _values(source: Source, plane: Plane) -> NDArray[Any]:
+    variable, (first, *_) = plane.variable, plane.shown
+    length = variable.chunks[variable.dims.index(first)]
+    strips = [list(own) for _, own in itertools.groupby(plane.shown[first], lambda place: place // length)]
+
+    def read(strip: list[int]) -> NDArray[Any]:
+        wanted = plane.shown | {first: range(strip[0], strip[-1] + 1, plane.shown[first].step)}
+        cuts = plane.fixed | {dim: slice(own.start, own.stop, own.step) for dim, own in wanted.items()}
+        values = source.read(variable, tuple(cuts[dim] for dim in variable.dims))
+        return values if next(dim for dim in variable.dims if dim in wanted) == first else values.T
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        stored = np.concatenate(list(pool.map(read, strips) if strips[1:] else map(read, strips)))
+    return variable.packing.decode(stored, np.float64)
+
+
+def _layer(source: Source, plane: Plane) -> Json:
+    variable = plane.variable
+    where = [f"{dim} {_label(source, dim, place)}" for dim, place in plane.fixed.items()]
+    axes = [_axis(source, dim, places) for dim, places in plane.shown.items()]
+    return {
+        "name": ", ".join([variable.name, *where]),
+        "title": _title(str(variable.attrs.get("long_name", variable.name)), variable),
+        "values": packed(_values(source, plane), "<f4"),
+        "x": axes[-1],
+        "y": axes[0] if axes[1:] else None,
+    }
+
+
+def _title(name: str, variable: Variable) -> str:
+    units = variable.attrs.get("units", "1")
+    return name if units == "1" else f"{name} ({units})"
+
+
+def _coordinate(source: Source, dim: str) -> Variable | None:
+    return own if dim in source and (own := source.variable(dim)).dims == (dim,) else None
+
+
+def _axis(source: Source, dim: str, places: range) -> Json:
+    """Coordinates where they run one way; else positions, which count from the top as in an image."""
+    coordinate = _coordinate(source, dim)
+    if coordinate and coordinate.dtype.kind in "iuf":
+        stored = source.read(coordinate, (slice(places.start, places.stop, places.step),))
+        values = coordinate.packing.decode(stored, np.float64)
+        steps = np.diff(values)
+        if np.isfinite(values).all() and ((steps > 0).all() or (steps < 0).all()):
+            return {"title": _title(dim, coordinate), "values": packed(values), "positions": False}
+    return {"title": dim, "values": packed(places), "positions": True}
+
+
+def _label(source: Source, dim: str, place: int) -> str:
+    coordinate = _coordinate(source, dim)
+    if not coordinate:
+        return str(place)
+    value, attrs = source.read(coordinate, (slice(place, place + 1),)).tolist()[0], coordinate.attrs
+    if " since " in str(attrs.get("units")):
+        import cftime
+
+        try:
+            date = cftime.num2date(value, attrs["units"], attrs.get("calendar", "standard"))
+            return str(date.strftime("%Y-%m-%d %H:%M")).removesuffix(" 00:00")
+        except (ValueError, OverflowError, AttributeError):  # Units that cftime lacks, or a missing date.
+            return f"{value} {attrs['units']}"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _caption(chief: Plane, arrays: Sequence[str], planes: list[Plane]) -> str:
+    variable = chief.variable
+    sentences = [f"{' × '.join(f'{size:,}' for size in variable.shape)} ({', '.join(variable.dims)})."]
+    spans = [own.stop - own.start for own in chief.shown.values()]
+    cropped = spans != [variable.sizes[dim] for dim in chief.shown]
+    if cropped:
+        sentences.append(f"Only the central {' × '.join(f'{span:,}' for span in spans)} are shown.")
+    if any(own.step > 1 for own in chief.shown.values()):
+        sentences.append(f"One value in {math.prod(own.step for own in chief.shown.values()):,} is drawn.")
+    if left := [name for name in arrays if name not in {plane.variable.name for plane in planes}]:
+        sentences.append(f"It also holds {', '.join(left)}.")
+    if cropped or left:
+        sentences.append("`headrace report` draws more.")
+    return " ".join(sentences)

@@ -1,0 +1,21 @@
+// Brings the page to life: the copy buttons, then each chart in turn.
+
+for (const block of document.querySelectorAll(".command")) {
+  const [code, button] = [block.querySelector("code"), block.querySelector("button")];
+  button.onclick = () => {
+    // The clipboard interface is absent from a page served over plain HTTP; a selection can be copied anywhere.
+    getSelection().selectAllChildren(code);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  };
+}
+
+for (const chart of document.querySelectorAll(".chart")) {
+  try {
+    await drawers[chart.dataset.kind](chart, JSON.parse(chart.firstElementChild.textContent));
+  } catch (error) {
+    add(chart, "p", { textContent: `This chart cannot be drawn: ${error.message}` });
+    console.error(error);
+  }
+}
+document.body.dataset.drawn = "true";

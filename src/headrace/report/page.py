@@ -1,0 +1,118 @@
+"""`report.html`: one file that needs no network.
+
+Text is rendered here, so it shows without scripts. Charts are drawn in the browser, from embedded JSON.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from headrace.report.blocks import STAGE_NAMES, Bar, Panel, split_code
+from headrace.report.details import card_panels
+from headrace.report.folder import Folder, replace_file
+from headrace.report.headline import headline
+from headrace.report.limits import kernel_panels, limit_panels, worker_panels
+from headrace.report.results import result_panels
+from headrace.report.sweep import read_trials, sweep_note, sweep_panels, trials_panel
+from headrace.report.trace import TRACE
+
+if TYPE_CHECKING:
+    import jinja2
+
+PAGE = "report.html"
+
+_HERE = Path(__file__).parent
+_SCRIPTS = ("plots.js", "sweep.js", "results.js", "timeline.js", "page.js")
+_BAR_RANGE = 5
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str
+    panels: list[Panel]
+    note: str = ""
+
+
+def write_report(out: str | Path, price_per_hour: float | None = None, *, thorough: bool = False) -> Path:
+    """Draw the page from the files in `out`.
+
+    Previews read a few megabytes of each result, so that they add little to a run. With `thorough` they read
+    up to a few gigabytes.
+    """
+    folder = Folder.open(out)
+    top, trace = headline(folder, price_per_hour), _trace(folder)
+    text = _template().render(top=top, sections=_sections(folder, bool(trace), thorough))
+    data = [b'<script type="application/json" id="trace">', trace, b"</script>\n"]
+    return replace_file(folder.path / PAGE, [text.encode(errors="replace"), *data, _scripts()])
+
+
+def _sections(folder: Folder, traced: bool, thorough: bool) -> list[Section]:
+    def section(anchor: str, title: str, panels: Iterable[Panel], note: str = "") -> Section:
+        return Section(anchor, title, list(panels), note)
+
+    trials = read_trials(folder)
+    sections = [
+        section("results", "Results", result_panels(folder, thorough=thorough)),
+        section("tuning", "Tuning", sweep_panels(folder, trials), sweep_note(folder) if folder.sweep else ""),
+        section("limits", "What limits it", limit_panels(folder)),
+        section("workers", "Workers", worker_panels(folder.measured)),
+        section("kernels", "Kernels", kernel_panels(folder.sweep)),
+        section("timeline", "Timeline", [_timeline(folder)] if traced else []),
+        section("trials", "Trials", [trials_panel(trials)] if trials else []),
+        section("card", "Run card", card_panels(folder)),
+    ]
+    return [own for own in sections if own.panels or own.note]
+
+
+def _trace(folder: Folder) -> bytes:
+    """The file as it is, since parsing it would take longer than all the rest. No `<` is left to end a script."""
+    try:
+        return (folder.path / TRACE).read_bytes().replace(b"<", b"\\u003c")
+    except OSError:
+        return b""
+
+
+def _timeline(folder: Folder) -> Panel:
+    caption = (
+        "Each row is a thread or a GPU stream, and a lane carries one batch at a time. Drag to zoom, and "
+        f"double-click to go back. A long run shows only its start. Perfetto opens `{TRACE}`."
+    )
+    title = "The run" if folder.run else "The last trial of the best settings"
+    return Panel(title, caption, {"kind": "timeline", "stages": list(STAGE_NAMES.items())}, wide=True)
+
+
+def _full_scale(bars: list[Bar]) -> float:
+    """The value that fills a bar. Where the marked bar is far the shortest, the longest ones run off the end."""
+    values = [bar.value for bar in bars]
+    return min([max(values), *(bar.value * _BAR_RANGE for bar in bars if bar.marked)]) or 1.0
+
+
+@functools.cache
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"split_code": split_code, "full_scale": _full_scale}
+    return environment.get_template("page.html")
+
+
+@functools.cache
+def _scripts() -> bytes:
+    """The end of the page. Plotly's script is found without importing its package, which is slow."""
+    plotly = importlib.util.find_spec("plotly")
+    if plotly is None or plotly.origin is None:
+        raise ModuleNotFoundError("No module named 'plotly', which headrace depends on", name="plotly")
+    library = (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+    own = b"\n".join((_HERE / name).read_bytes() for name in _SCRIPTS)
+    return b'<script>%b</script>\n<script type="module">\n%b</script>\n</body>\n</html>\n' % (library, own)

@@ -1,0 +1,79 @@
+// Previews of results: a line, or a map for each layer.
+
+const DIVERGING = [[0, "#8c510a"], [0.25, "#d8b365"], [0.5, "#f3f1e7"], [0.75, "#5ab4ac"], [1, "#01665e"]];
+
+function drawLine(chart, x, y, xTitle, yTitle, bands = []) {
+  const color = style("accent");
+  const alone = y.map((_, place) => (y[place - 1] ?? y[place + 1] ?? null) === null);
+  const line = {
+    x,
+    y,
+    mode: y.some((value, place) => value !== null && alone[place]) ? "lines+markers" : "lines",
+    line: { color, width: y.length > 1000 ? 1 : 1.75 },
+    marker: { size: alone.map((is) => (is ? 5 : 0)), line: { width: 0 } },
+    hovertemplate: "%{x}, %{y:.5g}<extra></extra>",
+  };
+  const band = {
+    x: bands.flatMap(([left, right]) => [left, right, right, left, null]),
+    y: bands.flatMap(([, , low, high]) => [low, low, high, high, null]),
+    mode: "none",
+    fill: "toself",
+    fillcolor: color,
+    opacity: 0.35,
+    hoverinfo: "skip",
+  };
+  const layout = { xaxis: axis(xTitle, { showgrid: false }), yaxis: axis(yTitle), annotations: emptiness(y) };
+  return plot(chart, [line, band], layout);
+}
+
+function emptiness(values) {
+  const note = { text: "Every value here is NaN", xref: "paper", yref: "paper", x: 0.5, y: 0.5, showarrow: false };
+  return values.every((value) => value === null) ? [note] : [];
+}
+
+/** Colours span the 2nd to the 98th percentile; values well to both sides of zero get a scale centred on it. */
+function colours(values) {
+  const sorted = Float64Array.from(values.filter((value) => value !== null)).sort();
+  const at = (share) => sorted[Math.round(share * (sorted.length - 1))];
+  const [zmin, zmax] = at(0.02) < at(0.98) ? [at(0.02), at(0.98)] : [at(0), at(1)];
+  const reach = Math.max(-zmin, zmax);
+  if (Math.min(-zmin, zmax) > reach / 10) return { zmin: -reach, zmax: reach, colorscale: DIVERGING };
+  return { colorscale: "Viridis", showscale: sorted.length > 0, ...(zmin < zmax && { zmin, zmax }) };
+}
+
+function drawMap(chart, layer, x, y, values) {
+  const trace = {
+    type: "heatmap",
+    x,
+    y,
+    z: y.map((_, row) => values.slice(row * x.length, (row + 1) * x.length)),
+    ...colours(values),
+    colorbar: { title: { text: literal(layer.title), side: "right" }, thickness: 12, outlinewidth: 0 },
+    hoverongaps: false,
+    hovertemplate: "%{z:.5g} at %{x}, %{y}<extra></extra>",
+  };
+  const shape = Math.abs((y.at(-1) - y[0]) / (x.at(-1) - x[0]));
+  const toScale = shape > 1 / 8 && shape < 8;
+  const frame = { showgrid: false, constrain: "domain", showline: true, mirror: true, exponentformat: "none" };
+  // Coordinates grow upwards, whichever way the rows run; bare positions count from the top.
+  const yaxis = { ...frame, autorange: layer.y.positions ? "reversed" : true, ...(toScale && { scaleanchor: "x" }) };
+  const layout = { xaxis: axis(layer.x.title, frame), yaxis: axis(layer.y.title, yaxis) };
+  const [sidePixels, belowPixels] = [170, 60];
+  const width = Math.min(chart.parentElement.clientWidth - sidePixels, 900);
+  const height = toScale ? Math.min(Math.max(width * shape, 160), 480) : 340;
+  chart.style.maxWidth = toScale ? `${Math.max(height / shape + sidePixels, 320)}px` : "";
+  return plot(chart, [trace], { ...layout, annotations: emptiness(values) }, height + belowPixels);
+}
+
+drawers.line = (chart, { x, y, x_title, y_title, bands }) =>
+  drawLine(chart, unpack(x), unpack(y), x_title, y_title, bands);
+
+drawers.map = (chart, { layers }) => {
+  if (layers.length === 1) add(chart, "p", { textContent: layers[0].name });
+  return offer(chart, "Layer", column(layers, "name"), (choice) => {
+    const layer = layers[choice];
+    const [x, values] = [unpack(layer.x.values), unpack(layer.values, Float32Array)];
+    if (!layer.y) return drawLine(chart, x, values, layer.x.title, layer.title);
+    return drawMap(chart, layer, x, unpack(layer.y.values), values);
+  });
+};
