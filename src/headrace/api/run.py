@@ -1,6 +1,9 @@
 """Running a job, at once or step by step."""
 
+import signal
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,7 +12,9 @@ from typing import Any
 from headrace.api.result import Result
 from headrace.engine.card import Card, describe_job
 from headrace.engine.execution import Attempt, Progress, attempt
+from headrace.engine.ledger import nearest_existing
 from headrace.engine.preparation import Prepared, plan_job, prepare
+from headrace.engine.record import Span
 from headrace.engine.workers import Dispatch, Workers
 from headrace.job import Job, Workloads, make_job
 
@@ -41,7 +46,7 @@ def run_job(job: Job, progress: Progress | None = None) -> Result:
 
 def check_job(job: Job) -> Card:
     """Refuse what a run would refuse, or give the card as planned. Nothing is written or started."""
-    with closing(Workers(job.settings)) as workers:
+    with closing(_workers(job)) as workers:
         prepared = _prepared(job, workers)
     return describe_job(prepared, prepared.schedules, {}) | {"status": "planned"}
 
@@ -59,15 +64,13 @@ class Run:
 
     def stream(self, progress: Progress | None = None) -> None:
         """Run every part that is not yet committed."""
-        prepared = self._attempt.prepared
-        self._workers.start(prepared.machine, prepared.workers)
-        self._attempt.stream(self._workers.runner, progress)
+        self._attempt.stream(self._workers, progress)
 
     def gather(self) -> Result:
         """Turn the parts into results, and mark the run complete."""
         return Result(self._attempt.ledger.out, self._attempt.gather())
 
-    def report(self) -> None:
+    def report(self, price_per_hour: float | None = None) -> None:
         """Write `trace.json` and `report.html`."""
 
 
@@ -76,11 +79,39 @@ def open_run(job: Job, dispatch: Dispatch | None = None) -> Iterator[Run]:
     """Plan a job and claim its folder. However the block ends, the run can be resumed and no worker is left."""
     started = time.perf_counter()
     with (
-        closing(Workers(job.settings, dispatch)) as workers,
+        _unwinding_on_sigterm(),
+        closing(_workers(job, dispatch)) as workers,
         attempt(_prepared(job, workers), started) as own,
     ):
         yield Run(own, workers)
 
 
+def _workers(job: Job, dispatch: Dispatch | None = None) -> Workers:
+    store = (
+        [] if "://" in job.store else [str(nearest_existing(Path(job.store)))]
+    )  # It may lie in a zip file.
+    return Workers(job.settings, dispatch, [*store, str(nearest_existing(job.out))])
+
+
 def _prepared(job: Job, workers: Workers) -> Prepared:
-    return prepare(plan_job(job), workers.machine())
+    planned, machine = plan_job(job), workers.machine()
+    return prepare(planned, machine, None, workers.machine)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Where SIGTERM would end the process on the spot, it first lets the run stop and say so in its card."""
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        raise SystemExit(128 + number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

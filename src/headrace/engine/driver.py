@@ -1,22 +1,29 @@
 """Seeing a step's parts through: keeping the engine fed, and trying again what may pass."""
 
+import contextlib
 import logging
+import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
+from concurrent.futures import Future
 from typing import Protocol
 
 from headrace.engine.record import PartReport
-from headrace.engine.schedule import Schedule, Scheduler
-from headrace.errors import DeviceMemoryError, StorageError, TransientError
-from headrace.units import format_bytes
+from headrace.errors import HeadraceError, StorageError, TransientError
 
 ATTEMPTS = 3
 _POLL_SECONDS = 0.2
 
 log = logging.getLogger("headrace")
+
+
+class ClusterError(HeadraceError):
+    """Workers could not be started, or were lost for good."""
+
+
+class WorkerLostError(TransientError):
+    """A worker went away with a part unfinished."""
 
 
 class Runner(Protocol):
@@ -30,48 +37,51 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def drive(
-    start: Callable[[Schedule], Runner],
-    scheduler: Scheduler,
-    schedule: Schedule,
-    pending: Callable[[], Iterable[int]],
+def feed(
+    runner: Runner,
+    parts: Iterable[int],
     done: Callable[[PartReport], None],
-    workers: int = 1,
-) -> Schedule:
-    """Run until `pending` gives no part. Returns the schedule that did it, smaller if memory ran out."""
-    while True:
-        try:
-            with closing(start(schedule)) as runner:
-                feed(runner, pending(), done, workers * (schedule.lanes + 2))
-            return schedule
-        except DeviceMemoryError as error:
-            smaller = scheduler.halved(schedule)
-            if smaller is None:
-                raise
-            schedule = smaller
-            log.warning(f"{error} Trying {schedule.lanes} batches of {format_bytes(schedule.batch_bytes)}.")
+    window: int,
+    warn: Callable[[str], None] = log.warning,
+    committed: Callable[[int], bool] = lambda part: False,
+) -> None:
+    """Keep `window` parts submitted, so that no lane runs dry and no list grows with the store.
 
-
-def feed(runner: Runner, parts: Iterable[int], done: Callable[[PartReport], None], window: int) -> None:
-    """Keep `window` parts submitted, so that no lane runs dry and no list grows with the store."""
+    `committed` is asked about a lost worker's parts, since it may have finished some without reporting them.
+    """
     waiting, failures = deque(parts), Counter[int]()
     running: dict[Future[PartReport], int] = {}
+    finished: queue.SimpleQueue[Future[PartReport]] = queue.SimpleQueue()
     while waiting or running:
         while waiting and len(running) < window:
-            part = waiting.popleft()
-            running[runner.submit(part)] = part
-        finished, _ = wait(running, _POLL_SECONDS, FIRST_COMPLETED)
+            future = runner.submit(waiting[0])
+            running[future] = waiting.popleft()
+            future.add_done_callback(finished.put)
         runner.check()
-        for future in sorted(finished, key=running.__getitem__):
-            part = running.pop(future)
-            try:
+        with contextlib.suppress(queue.Empty):
+            future = finished.get(timeout=_POLL_SECONDS)
+            part, error = running.pop(future), future.exception()
+            if not isinstance(error, TransientError):
                 done(future.result())
-            except TransientError as error:
+            elif not (isinstance(error, WorkerLostError) and committed(part)):
                 failures[part] += 1
-                if failures[part] == ATTEMPTS:
-                    raise StorageError(
-                        f"{error} Part {part} failed {ATTEMPTS} times; run the same command to resume."
-                    ) from error
-                log.warning(f"{error} Trying part {part} again.")
-                time.sleep(_POLL_SECONDS * failures[part])
+                _before_retry(part, error, failures[part], warn)
                 waiting.appendleft(part)
+
+
+def _before_retry(part: int, error: TransientError, failures: int, warn: Callable[[str], None]) -> None:
+    if isinstance(error, WorkerLostError):
+        if failures == ATTEMPTS:
+            raise ClusterError(
+                f"{ATTEMPTS} workers were lost while they held part {part}. The workload may crash on it, or the "
+                "system may have killed them for lack of memory: try --workers 1, or a lower --host-memory. "
+                "The same command resumes."
+            ) from error
+        warn(f"{error} Its unfinished parts are done again.")
+    elif failures == ATTEMPTS:
+        raise StorageError(
+            f"{error} Part {part} failed {ATTEMPTS} times; run the same command to resume."
+        ) from error
+    else:
+        warn(f"{error} Trying part {part} again.")
+        time.sleep(_POLL_SECONDS * failures)

@@ -1,36 +1,32 @@
 """One attempt at a prepared job: claim the folder, stream the parts that are missing, gather the results."""
 
 import json
-import logging
 import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from headrace.devices.machine import open_device
 from headrace.engine import results
 from headrace.engine.card import Card, describe_job, describe_progress
-from headrace.engine.driver import Runner, drive
+from headrace.engine.driver import feed
 from headrace.engine.ledger import CARD, Ledger, read_json
 from headrace.engine.metrics import Metrics
 from headrace.engine.partition import Coverage, volume
 from headrace.engine.parts import Markers
-from headrace.engine.pipeline import Engine
-from headrace.engine.preparation import Prepared
+from headrace.engine.preparation import Prepared, result_names
 from headrace.engine.record import PartReport
-from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step
-from headrace.errors import HeadraceError, InputError
+from headrace.engine.workers import Workers
+from headrace.errors import DeviceFaultError, DeviceMemoryError, HeadraceError, InputError
 from headrace.outputs import Tiles
 from headrace.storage.durable import sync, write_text, writing
 from headrace.units import format_bytes
 
 Progress = Callable[[int, int], None]
 """Called with the input bytes that are committed, and those of the whole job."""
-StartRunner = Callable[[Step, Schedule], Runner]
-
-log = logging.getLogger("headrace")
 
 
 class Attempt:
@@ -40,37 +36,46 @@ class Attempt:
         self.prepared, self.ledger = prepared, Ledger(prepared.job.out)
         self.metrics: dict[str, Metrics] = {}
         """By step, for those that had parts to run."""
+        self.card: Card = {}
+        name = uuid.uuid4().hex[:12]
+        self._steps = [replace(step, attempt=name) for step in prepared.steps]
         self._started, self._schedules = started, list(prepared.schedules)
+        self._finished: dict[str, set[int]] = {step.name: set() for step in self._steps}
         self._facts: dict[str, Any] = {}
         self._resumed = 0
-        self._earlier_card: Card | None = None
-        self.card: Card = {}
+        self._warn = prepared.source.warn
 
     def begin(self) -> None:
         prepared, ledger = self.prepared, self.ledger
         if ledger.manifest() != prepared.found:
             raise InputError(f"Another run has just used {ledger.out}. Run the same command again.")
-        if prepared.resumes:
-            ledger.clear_temporaries()
-            with writing(ledger.out):
-                self._forget_lost_arrays()
-        else:
+        ledger.clear_temporaries()
+        if not prepared.resumes:
             ledger.start_afresh(prepared.manifest)
-        total = sum(step.layout.grid.parts_total for step in prepared.steps)
-        self._resumed = total - sum(len(self.pending(step)) for step in prepared.steps)
-        published = all((ledger.out / name).exists() for name in prepared.manifest.results)
-        if self._resumed == total and published and ledger.is_complete():
-            self._earlier_card = read_json(ledger.out / CARD)
-        else:
             self.write_card("running")
+            return
+        for step in self._steps:
+            self._read_markers(step)
+        with writing(ledger.out):
+            for step in sorted(self._steps, key=lambda step: step.stages_a_copy):
+                self._reconcile(step)
+            self._resumed = sum(map(len, self._finished.values()))
+            if ledger.is_complete() and all(
+                (ledger.out / name).exists() for name in prepared.manifest.results
+            ):
+                self.card = (read_json(ledger.out / CARD) or {}) | {"parts_resumed": self._resumed}
+                return
+            ledger.withdraw()
+        self.write_card("running")
 
     def pending(self, step: Step) -> list[int]:
-        finished = Markers(step).finished()
+        finished = self._finished[step.name]
         return [part for part in range(step.layout.grid.parts_total) if part not in finished]
 
-    def stream(self, start: StartRunner | None = None, progress: Progress | None = None) -> None:
-        """Run every missing part; by default on an engine in this process."""
-        steps = self.prepared.steps
+    def stream(self, workers: Workers, progress: Progress | None = None) -> None:
+        """Run every missing part."""
+        prepared, steps = self.prepared, self._steps
+        workers.start(prepared.machine, min(prepared.workers, max(len(self.pending(step)) for step in steps)))
         sizes = [Coverage(step.work, step.layout.grid).input_bytes for step in steps]
         for number, step in enumerate(steps):
             base, whole = sum(sizes[:number]), volume(tuple(slice(0, n) for n in step.work.extent))
@@ -79,32 +84,33 @@ class Attempt:
                 if progress:
                     progress(base + size * (whole - left) // whole, sum(sizes))
 
-            self._stream_step(number, start or self._in_process, tell)
+            self._stream_step(number, workers, tell)
 
     def gather(self) -> Card:
         """Turn the markers into results. The card says `complete` only once they are durable."""
-        if self._earlier_card:
-            self.card = self._earlier_card | {"parts_resumed": self._resumed}
-            write_text(self.ledger.out / CARD, json.dumps(self.card, indent=1))
-            return self.card
-        source, steps = self.prepared.source, self.prepared.steps
-        for step in steps:
+        if self.card["status"] == "complete":
+            return self._save(self.card)
+        if missing := sum(len(self.pending(step)) for step in self._steps):
+            raise InputError(
+                f"{missing} parts of the run in {self.ledger.out} are missing. Stream them first."
+            )
+        for step in self._steps:
             with writing(self.ledger.out):
-                step.temporaries.mkdir(exist_ok=True)
-            step = results.with_earlier_results(step, steps, source)
+                step.temporaries.mkdir(parents=True, exist_ok=True)
+            step = results.with_earlier_results(step, self._steps, self.prepared.source)
             for member in (member for member in step.work.members if member.final):
-                finished = results.finish(step, member, source)
+                finished = results.finish(step, member, self.prepared.source)
                 results.publish(step, member, finished, self.ledger.out)
                 self._facts[member.name] = finished.facts
                 for warning in finished.warnings:
-                    source.warn(warning)
+                    self._warn(warning)
         with writing(self.ledger.out):
             self.ledger.discard(self.ledger.folder / "arrays")  # Only staged copies are left.
         self.ledger.clear_temporaries()
         return self.write_card("complete")
 
     def write_card(self, status: str, **more: Any) -> Card:
-        self.card = {
+        card = {
             **describe_job(self.prepared, self._schedules, self._facts),
             "status": status,
             "written": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -112,81 +118,119 @@ class Attempt:
             **describe_progress(self.metrics, time.perf_counter() - self._started),
             **more,
         }
-        write_text(self.ledger.out / CARD, json.dumps(self.card, indent=1))
-        return self.card
+        return self._save(card)
 
-    def _in_process(self, step: Step, schedule: Schedule) -> Runner:
-        return Engine(
-            step, schedule, open_device(self.prepared.machine.devices[0]), self.prepared.job.settings
-        )
+    def _save(self, card: Card) -> Card:
+        write_text(self.ledger.out / CARD, json.dumps(card, indent=1))
+        self.card = card
+        return card
 
-    def _stream_step(self, number: int, start: StartRunner, tell: Callable[[int], None]) -> None:
-        prepared, grid = self.prepared, self.prepared.steps[number].layout.grid
-        step = prepared.steps[number]
+    def _read_markers(self, step: Step) -> None:
+        found = Markers(step).finished(self._finished[step.name])
+        self._finished[step.name] = {part for part in found if part < step.layout.grid.parts_total}
+
+    def _stream_step(self, number: int, workers: Workers, tell: Callable[[int], None]) -> None:
+        step, grid = self._steps[number], self._steps[number].layout.grid
         pending = self.pending(step)
         left = sum(volume(grid.part_region(part)) for part in pending)
         tell(left)
         if not pending:
             return
         if step.stages_a_copy:
-            size = format_bytes(Coverage(step.work, grid).input_bytes)
-            prepared.source.warn(
-                f"All that one batch needs of {step.work.variables[0].name!r} exceeds the memory budget, so a copy in "
-                f"smaller tiles is staged first: one more read, and up to {size} in {self.ledger.out} until the run "
-                "ends. `headrace rechunk` makes such a copy to keep."
-            )
-        step = results.with_earlier_results(step, prepared.steps, prepared.source)
+            self._warn(_staging_notice(step))
+        step = results.with_earlier_results(step, self._steps, self.prepared.source)
         results.make_room(step)
         metrics = self.metrics[step.name] = Metrics()
 
         def done(report: PartReport) -> None:
             nonlocal left
+            self._finished[step.name].add(report.part)
             metrics.add(report)
             left -= volume(grid.part_region(report.part))
             tell(left)
 
-        begun, scheduler = time.perf_counter(), step.scheduler(prepared.machine, prepared.budget)
+        begun = time.perf_counter()
         try:
-            self._schedules[number] = drive(
-                lambda schedule: start(step, schedule),
-                scheduler,
-                self._schedules[number],
-                lambda: self.pending(step),
-                done,
-                prepared.workers,
-            )
+            while self.pending(step):
+                self._try(number, step, workers, done)
         finally:
             metrics.seconds = time.perf_counter() - begun
             metrics.lanes = self._schedules[number].lanes * max(len(metrics.workers), 1)
+        if left:  # Some parts were committed by a worker that did not live to say so.
+            tell(0)
         counts = metrics.total().counts
-        if (
-            len(pending) == grid.parts_total
-            and counts["chunks"]
-            and counts["filled_chunks"] == counts["chunks"]
-        ):
-            prepared.source.warn(
-                f"No chunk of {', '.join(v.name for v in step.work.variables)} was found, so every value is the fill "
-                "value. Check that the store was copied whole; a Zarr v2 store with nested folders must also "
-                "declare its dimension_separator. --strict makes an absent chunk an error."
-            )
+        if len(pending) == grid.parts_total and 0 < counts["chunks"] == counts["filled_chunks"]:
+            self._warn(_emptiness_notice(step))
 
-    def _forget_lost_arrays(self) -> None:
-        """Markers vouch for objects. Where the user has removed a store, its parts are done again."""
-        steps, out = self.prepared.steps, self.ledger.out
-        for step in sorted(steps, key=lambda step: step.stages_a_copy):
-            stores = [step.store(member.name) for member in step.work.members if member.outputs(Tiles)]
-            needed = not step.stages_a_copy or any(
-                self.pending(other) for other in steps if not other.stages_a_copy
-            )
-            if needed and not all(store.exists() or (out / store.name).exists() for store in stores):
-                (out / CARD).unlink(missing_ok=True)
-                self.ledger.discard(Markers(step).folder)
-            for store in stores if self.pending(step) else ():
-                if (out / store.name).exists():  # It must not look finished while parts of it are not.
-                    (out / CARD).unlink(missing_ok=True)
-                    store.parent.mkdir(exist_ok=True)
-                    (out / store.name).rename(store)
-                    sync(out)
+    def _try(self, number: int, step: Step, workers: Workers, done: Callable[[PartReport], None]) -> None:
+        """Run the step's missing parts; or, after a fault that can be worked around, change its schedule."""
+        schedule, prepared, markers = self._schedules[number], self.prepared, Markers(step)
+        try:
+            with closing(workers.runner(step, schedule)) as runner:
+                feed(runner, self.pending(step), done, workers.window(schedule), self._warn, markers.has)
+        except DeviceMemoryError as error:
+            if not (smaller := step.scheduler(prepared.machine, prepared.budget).halved(schedule)):
+                raise
+            self._schedules[number] = smaller
+            self._warn(f"{error} Trying {smaller.lanes} batches of {format_bytes(smaller.batch_bytes)}.")
+        except DeviceFaultError as error:
+            if schedule.decode != "device":
+                raise
+            self._decode_on_host(number)
+            workers.renew()
+            cause = str(error).partition(". Run the same")[0]
+            self._warn(f"{cause}. The remaining parts run in a fresh process, with host decoding.")
+        self._read_markers(step)
+
+    def _decode_on_host(self, first: int) -> None:
+        prepared = self.prepared
+        for number, step in list(enumerate(self._steps))[first:]:
+            if self._schedules[number].decode == "device":
+                settings = prepared.job.settings.replace(decode="host")
+                schedule = prepared.schedule(step, settings)
+                self._schedules[number] = replace(
+                    schedule, decode_reason="the device faulted while it decoded"
+                )
+
+    def _reconcile(self, step: Step) -> None:
+        """Markers vouch for objects: where a store has been removed, its parts are done again.
+
+        Results of a step that has parts to do leave the output folder, so that none looks finished.
+        """
+        ledger, out = self.ledger, self.ledger.out
+        stores = [step.store(member.name) for member in step.work.members if member.outputs(Tiles)]
+        # A staged copy is discarded once the steps that read it are done.
+        needed = not step.stages_a_copy or any(map(self.pending, self._steps))
+        if needed and not all(store.exists() or (out / store.name).exists() for store in stores):
+            ledger.withdraw()
+            ledger.discard(Markers(step).folder)
+            self._finished[step.name] = set()
+        if not self.pending(step):
+            return
+        ledger.withdraw()
+        for store in (store for store in stores if (out / store.name).exists()):
+            store.parent.mkdir(exist_ok=True)
+            (out / store.name).rename(store)
+            sync(out)
+        for name in (name for member in step.work.members for name in result_names(member)):
+            ledger.discard(out / name)
+
+
+def _staging_notice(step: Step) -> str:
+    size = format_bytes(Coverage(step.work, step.layout.grid).input_bytes)
+    return (
+        f"All that one batch needs of {step.work.variables[0].name!r} exceeds the memory budget, so a copy in "
+        f"smaller tiles is staged first: one more read, and up to {size} in {step.folder.parent} until the run "
+        "ends. `headrace rechunk` makes such a copy to keep."
+    )
+
+
+def _emptiness_notice(step: Step) -> str:
+    return (
+        f"No chunk of {', '.join(v.name for v in step.work.variables)} was found, so every value is the fill "
+        "value. Check that the store was copied whole; a Zarr v2 store with nested folders must also "
+        "declare its dimension_separator. --strict makes an absent chunk an error."
+    )
 
 
 @contextmanager
@@ -194,13 +238,13 @@ def attempt(prepared: Prepared, started: float | None = None) -> Iterator[Attemp
     """`started`, on the `time.perf_counter` clock, is when the work that the card should count began."""
     own = Attempt(prepared, started or time.perf_counter())
     with own.ledger.claim():
-        own.begin()
         try:
+            own.begin()
             yield own
         except BaseException as error:
             if own.card.get("status") == "running":
                 with suppress(HeadraceError):  # The disk may be full; the card then still says `running`.
-                    own.write_card(
-                        "failed" if isinstance(error, Exception) else "interrupted", error=str(error)
-                    )
+                    own.ledger.clear_temporaries()
+                    status = "failed" if isinstance(error, Exception) else "interrupted"
+                    own.write_card(status, error=str(error) if status == "failed" else "")
             raise

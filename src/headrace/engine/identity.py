@@ -1,9 +1,8 @@
 """What makes a job the same job: its workloads, their parameters, and all that planning saw of the store."""
 
-import contextlib
 import hashlib
-import inspect
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.engine.code import fingerprint
 from headrace.engine.parts import Markers
 from headrace.engine.steps import Step
 from headrace.source import Coordinate, Source, Variable
@@ -93,10 +93,9 @@ def job_identity(workloads: Sequence[Workload], store: str) -> Identity:
                     identity[f"the content of {value}"] = (
                         "digest " + hashlib.file_digest(file, "sha256").hexdigest()[:16]
                     )
-        if not type(workload).__module__.startswith("headrace.workloads."):
-            with contextlib.suppress(OSError, TypeError):  # Code typed at a prompt has no source.
-                written = getattr(type(workload), "__wrapped__", type(workload))
-                identity[f"the code of {workload.name}"] = _digest(inspect.getsource(written))
+        if code := fingerprint(type(workload)):
+            # Bytecode differs between Pythons, and `differences` compares only what both sides have.
+            identity[f"the code of {workload.name} (Python 3.{sys.version_info.minor})"] = _digest(code)
     return identity
 
 
@@ -129,7 +128,7 @@ def changed_chunks(steps: Sequence[Step]) -> Iterator[str]:
 
 def _digest(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
-        content = np.ascontiguousarray(value).tobytes()
+        content = np.ascontiguousarray(value).tobytes() + repr(value.shape).encode()
     else:
         content = json.dumps(strict_json(value), sort_keys=True).encode()
     return "digest " + hashlib.sha256(content).hexdigest()[:16]

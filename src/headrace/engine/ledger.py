@@ -1,6 +1,7 @@
 """The output folder's own records: who is using it, which job it holds, and which files headrace wrote."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ FORMAT = 1
 FOLDER = ".headrace"
 CARD = "run.json"
 PAGES = ("report.html", "trace.json")
-_WORKING = ("parts", "arrays", "temporary")
+_WORKING = ("temporary", "parts", "arrays")
+_PROBE_SECONDS = 0.1  # Longer than `check_free` holds the lock.
 
 
 @dataclass(frozen=True)
@@ -53,33 +55,45 @@ class Ledger:
         self.out, self.folder = out, out / FOLDER
 
     def manifest(self) -> Manifest | None:
-        saved = read_json(self.folder / "manifest.json")
-        return Manifest(**saved) if saved else None
+        path = self.folder / "manifest.json"
+        try:
+            return Manifest(**saved) if (saved := read_json(path)) else None
+        except TypeError as error:
+            raise InputError(f"Cannot read {path} ({error}). Remove it, or choose another --out.") from error
 
     def is_complete(self) -> bool:
-        return (read_json(self.out / CARD) or {}).get("status") == "complete"
+        try:
+            return (read_json(self.out / CARD) or {}).get("status") == "complete"
+        except InputError:  # A damaged card vouches for nothing, and the markers can make it again.
+            return False
 
-    def has_parts(self) -> bool:
-        return any((self.folder / "parts").glob("*/[0-9]*.npz"))
+    def holds_work(self, manifest: Manifest) -> bool:
+        """Whether starting afresh would lose anything."""
+        markers = (self.folder / "parts").glob("*/[0-9]*.npz")
+        return any(markers) or any((self.out / name).exists() for name in manifest.results)
 
-    def check_free(self, results: Iterable[str], store: str) -> None:
+    def check_free(self, results: Iterable[str], inputs: Iterable[str | Path]) -> None:
         """Refuse, before anything is written, a folder in use or a file that would be lost."""
-        if self.out.exists() and not self.out.is_dir():
-            raise InputError(f"{self.out} is a file. Give --out a folder.")
+        nearest = nearest_existing(self.folder)
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file. Give --out a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"Cannot write in {nearest}. Mend its permissions, or choose another --out.")
         if (self.folder / "lock").exists():
             with self.claim():
                 pass
         manifest = self.manifest()
         ours = {*(manifest.results if manifest else ()), *((CARD, *PAGES) if self.folder.is_dir() else ())}
         for name in (*results, CARD, *PAGES):
-            if name not in ours and (self.out / name).exists():
+            if name not in ours and os.path.lexists(self.out / name):
                 raise InputError(
                     f"{self.out / name} exists, and headrace did not write it. Choose another --out."
                 )
-        if any(Path(store).resolve().is_relative_to((self.out / name).resolve()) for name in ours):
-            raise InputError(
-                f"The input {store} is a result in {self.out}, and would be lost. Choose another --out."
-            )
+        for path in inputs if ours else ():
+            if any(Path(path).resolve().is_relative_to((self.out / name).resolve()) for name in ours):
+                raise InputError(
+                    f"The input {path} is a result in {self.out}, and would be lost. Choose another --out."
+                )
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -102,15 +116,20 @@ class Ledger:
         """In this order, a crash never leaves a card or a marker that vouches for something removed."""
         old = self.manifest()
         with writing(self.out):
-            if old:
-                for name in (CARD, *PAGES):
-                    remove(self.out / name)
-                sync(self.out)
+            self.withdraw()
             for name in _WORKING:
                 self.discard(self.folder / name)
             for name in old.results if old else ():
-                self.discard(self.out / Path(name).name)
+                if name.endswith((".parquet", ".zarr")):
+                    self.discard(self.out / Path(name).name)
         write_text(self.folder / "manifest.json", json.dumps(asdict(manifest), indent=1))
+
+    def withdraw(self) -> None:
+        """Remove the card and the pages, before anything that they vouch for changes."""
+        if present := [self.out / name for name in (CARD, *PAGES) if (self.out / name).exists()]:
+            for path in present:
+                remove(path)
+            sync(self.out)
 
     def discard(self, path: Path) -> None:
         """Remove a file or a folder all at once."""
@@ -121,13 +140,21 @@ class Ledger:
         remove(self.folder / "discarded")
 
     def clear_temporaries(self) -> None:
+        """After this no worker of an earlier attempt can publish anything, since each writes there first."""
         with writing(self.out):
-            for path in (
-                *self.out.glob(f".*{TEMPORARY_SUFFIX}"),
-                *self.folder.glob(f"parts/*/.*{TEMPORARY_SUFFIX}"),
-            ):
-                remove(path)
-            remove(self.folder / "temporary")
+            for folder in (self.out, self.folder):
+                for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                    remove(path)
+            remove(self.folder / "discarded")
+            if (self.folder / "temporary").exists():
+                (self.folder / "temporary").rename(self.folder / "discarded")
+                shutil.rmtree(
+                    self.folder / "discarded", ignore_errors=True
+                )  # A file may still be open on NFS.
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
 
 
 def remove(path: Path) -> None:
@@ -139,7 +166,7 @@ def remove(path: Path) -> None:
 
 def _acquired(lock: filelock.BaseFileLock) -> bool:
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=_PROBE_SECONDS, poll_interval=0.01)
     except filelock.Timeout:
         return False
     return True

@@ -1,8 +1,10 @@
 """What a part has produced so far, and the marker that commits it."""
 
+import os
+import uuid
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from headrace.engine.passes import users_code
 from headrace.engine.record import Record
 from headrace.engine.steps import Step
 from headrace.outputs import Partial, Reduction, start
-from headrace.storage.durable import replacing
+from headrace.storage.durable import sync, writing
 from headrace.storage.tiles import sync_names
 
 Stamps = tuple[Indexes, NDArray[np.uint64]]
@@ -91,6 +93,7 @@ class Markers:
 
     def __init__(self, step: Step) -> None:
         self.folder = step.folder / "parts" / step.name
+        self._temporaries = step.temporaries
 
     def publish(self, part: int, arrays: Mapping[Key, Partial], stamps: list[Stamps]) -> None:
         entries: dict[str, Any] = {
@@ -100,12 +103,27 @@ class Markers:
         }
         for number, (chunks, own) in enumerate(stamps):
             entries |= {f"chunks/{number}": chunks, f"stamps/{number}": own}
-        with replacing(self._path(part)) as temporary, temporary.open("wb") as file:
-            np.savez(file, **entries)
+        temporary = self._temporaries / uuid.uuid4().hex
+        with writing(self._path(part)):
+            with temporary.open("wb") as file:
+                np.savez(file, **entries)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(self._path(part))
+            sync(self.folder)
 
-    def finished(self) -> set[int]:
+    def finished(self, known: Container[int] = ()) -> set[int]:
+        """The parts that have a marker. Those in `known` are not checked again."""
+        parts = (int(path.stem) for path in self.folder.glob("*.npz") if path.stem.isdecimal())
+        return {part for part in parts if part in known or self.has(part)}
+
+    def has(self, part: int) -> bool:
         """A marker that the disk has damaged counts as absent, so its part is done again."""
-        return {int(path.stem) for path in self.folder.glob("[0-9]*.npz") if _is_sound(path)}
+        try:
+            with zipfile.ZipFile(self._path(part)) as archive:
+                return archive.testzip() is None and "stamps/0.npy" in archive.namelist()
+        except Exception:  # Damage shows as any of a dozen errors.
+            return False
 
     def arrays(self, part: int, member: str, outputs: Mapping[str, int]) -> dict[str, Partial]:
         """`outputs` says how many arrays each has."""
@@ -121,11 +139,3 @@ class Markers:
 
     def _path(self, part: int) -> Path:
         return self.folder / f"{part}.npz"
-
-
-def _is_sound(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, FileNotFoundError, EOFError):
-        return False

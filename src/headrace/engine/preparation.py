@@ -1,7 +1,9 @@
 """Everything that can refuse a job, done before any of it runs. Nothing is written here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from headrace.devices.machine import Machine, find_machine
 from headrace.engine.budget import Budget, budget_of
@@ -10,11 +12,14 @@ from headrace.engine.ledger import Ledger, Manifest
 from headrace.engine.passes import Member, Pass, plan_passes
 from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step, StepMaker
-from headrace.errors import InputError
+from headrace.errors import BudgetError, InputError
 from headrace.job import Job
 from headrace.outputs import Rows, Tiles
 from headrace.settings import Settings
 from headrace.storage.source import ZarrSource, open_source
+from headrace.units import MiB, format_bytes
+
+_WORKER_BYTES = 128 * MiB  # Less than an idle worker process takes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,10 @@ class Prepared:
     preferred: Settings | None = None
     """The saved tuning that filled in for settings not given."""
 
+    def schedule(self, step: Step, settings: Settings) -> Schedule:
+        """A step's schedule under other settings than the job's."""
+        return _schedule(step, self.machine, self.budget, settings, self.preferred)
+
 
 def plan_job(job: Job) -> Planned:
     source = open_source(job.store, cache=job.settings.cache)
@@ -51,25 +60,41 @@ def plan_job(job: Job) -> Planned:
     return Planned(job, source, passes, dict(identity))
 
 
-def prepare(planned: Planned, machine: Machine | None = None, preferred: Settings | None = None) -> Prepared:
-    """Lay the job out for `machine`, by default this one. `preferred` fills in for tuned settings not given."""
+def prepare(
+    planned: Planned,
+    machine: Machine | None = None,
+    preferred: Settings | None = None,
+    find: Callable[[str], Machine] = find_machine,
+) -> Prepared:
+    """Lay the job out for `machine`. `preferred` fills in for tuned settings not given.
+
+    `find` gives the machine for a device setting, where a run that is resumed began on another kind.
+    """
     job, ledger = planned.job, Ledger(planned.job.out)
     results = [name for work in planned.passes for member in work.members for name in result_names(member)]
-    ledger.check_free(results, job.store)
+    files = [value for workload in job.workloads for _, value in workload if isinstance(value, Path)]
+    ledger.check_free(results, [job.store, *files])
     found = ledger.manifest()
-    machine = machine or find_machine(job.settings.device)
+    machine = machine or find(job.settings.device)
     resumed = found if found and _can_resume(planned, found, machine, ledger) else None
     if resumed and resumed.device_kind != machine.kind:
         planned.source.warn(
             f"The run in {job.out} began on {resumed.device_kind}, and stays with that device's results."
         )
-        machine = machine if ledger.is_complete() else _machine_of_kind(resumed.device_kind, job)
-    workers = job.settings.workers or (preferred.workers if preferred else None) or len(machine.devices)
-    budget = budget_of(machine, job.settings, workers)
-    maker = StepMaker(ledger.folder, machine, budget, job.settings, resumed.decisions if resumed else {})
-    steps = [step for work in planned.passes for step in maker.steps(work)]
-    schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
-    manifest = resumed or Manifest(planned.identity, machine.kind, maker.decisions, results)
+        if not ledger.is_complete():
+            machine, preferred = _machine_of_kind(resumed.device_kind, job, find), None
+    workers = _count_workers(planned, machine, preferred)
+    budget, decided = budget_of(machine, job.settings, workers), resumed.decisions if resumed else {}
+    # The layout of results should not follow the number of workers, and does only where memory demands it.
+    try:
+        steps, decisions = _lay_out(planned, machine, budget_of(machine, job.settings), decided)
+        schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
+    except BudgetError:
+        if workers == 1:
+            raise
+        steps, decisions = _lay_out(planned, machine, budget, decided)
+        schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
+    manifest = resumed or Manifest(planned.identity, machine.kind, decisions, results)
     return Prepared(
         job,
         planned.source,
@@ -83,6 +108,28 @@ def prepare(planned: Planned, machine: Machine | None = None, preferred: Setting
         bool(resumed),
         preferred,
     )
+
+
+def _count_workers(planned: Planned, machine: Machine, preferred: Settings | None) -> int:
+    asked = planned.job.settings.workers
+    if machine.workers:
+        if asked and machine.workers < asked:
+            planned.source.warn(f"The cluster has {machine.workers} of the {asked} workers asked for.")
+        return machine.workers
+    workers = asked or (preferred.workers if preferred else None) or len(machine.devices)
+    if workers > 1 and workers * _WORKER_BYTES > machine.free_host_bytes:
+        raise BudgetError(
+            f"{workers} worker processes do not fit in the {format_bytes(machine.free_host_bytes)} of memory "
+            "that is free. Lower --workers."
+        )
+    return workers
+
+
+def _lay_out(
+    planned: Planned, machine: Machine, budget: Budget, decided: dict[str, Any]
+) -> tuple[list[Step], dict[str, Any]]:
+    maker = StepMaker(Ledger(planned.job.out).folder, machine, budget, planned.job.settings, decided)
+    return [step for work in planned.passes for step in maker.steps(work)], maker.decisions
 
 
 def result_names(member: Member) -> list[str]:
@@ -103,14 +150,12 @@ def _schedule(
 def _can_resume(planned: Planned, found: Manifest, machine: Machine, ledger: Ledger) -> bool:
     """With `overwrite`, an unfinished run of the same job still resumes: the command may just have been killed."""
     job = planned.job
-    if not ledger.has_parts() or (job.settings.overwrite and ledger.is_complete()):
+    if not ledger.holds_work(found) or (job.settings.overwrite and ledger.is_complete()):
         return False
     changes: Sequence[str] = differences(found.identity, planned.identity)
     if not changes:
-        maker = StepMaker(
-            ledger.folder, machine, budget_of(machine, job.settings), job.settings, found.decisions
-        )
-        changes = list(changed_chunks([step for work in planned.passes for step in maker.steps(work)]))
+        steps, _ = _lay_out(planned, machine, budget_of(machine, job.settings), found.decisions)
+        changes = list(changed_chunks(steps))
     if job.settings.overwrite:
         return not changes and found.device_kind == machine.kind
     if changes:
@@ -121,9 +166,9 @@ def _can_resume(planned: Planned, found: Manifest, machine: Machine, ledger: Led
     return True
 
 
-def _machine_of_kind(kind: str, job: Job) -> Machine:
+def _machine_of_kind(kind: str, job: Job, find: Callable[[str], Machine]) -> Machine:
     try:
-        return find_machine(kind)
+        return find(kind)
     except InputError as error:
         raise InputError(
             f"The unfinished run in {job.out} began on {kind}, which this machine lacks. "

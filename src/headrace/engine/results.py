@@ -36,7 +36,7 @@ def make_room(step: Step) -> None:
         for member in step.work.members:
             if member.outputs(Tiles) and not step.store(member.name).exists():
                 _create_store(step, member)
-        tiles.sync_names([Markers(step).folder], step.folder.parent)
+        tiles.sync_names([Markers(step).folder.parent], step.folder.parent)
 
 
 def _create_store(step: Step, member: Member) -> None:

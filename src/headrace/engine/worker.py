@@ -1,8 +1,164 @@
-"""What runs on a Dask worker."""
+"""What runs on a Dask worker: a warm engine for each run that uses it, and the task that feeds one."""
 
+import asyncio
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import headrace
+from headrace.devices.host import allowed_cores
+from headrace.devices.machine import Machine, find_machine, open_device, visible_name
+from headrace.engine.driver import WorkerLostError
+from headrace.engine.pipeline import Engine
 from headrace.engine.record import PartReport
+from headrace.errors import DeviceFaultError, InputError, TransientError, blame
+
+_POLL_SECONDS = 0.5
+_IDLE_SECONDS = 60
+"""After this long without a part an engine is closed, since a run that was killed cannot ask for that."""
+_APPEAR_SECONDS = 5  # A network file system shows a new folder late.
 
 
-def run_part(engine: str, part: int) -> PartReport:
-    """Hand a part to the warm engine of that name, and wait for its commit."""
-    raise NotImplementedError
+@dataclass(frozen=True)
+class Description:
+    """What a worker tells the planner."""
+
+    machine: Machine
+    """With the one device that this worker will use."""
+    host: str
+    card: str
+    """Equal for workers of one host that share a device."""
+    cores: frozenset[int]
+    memory_limit_bytes: int
+    """Dask's own; 0 if there is none."""
+    version: str
+
+
+@dataclass
+class _Tenant:
+    engine: Engine
+    used: float
+    tasks: int = 0
+
+
+_lock = threading.RLock()
+_tenants: dict[str, _Tenant] = {}
+_faulted = threading.Event()
+
+
+async def describe(device: str, turn: int, paths: Sequence[str], dask_worker: Any) -> Description:
+    """Workers of one host that see several devices take them by `turn`."""
+    for path in paths:
+        if not Path(path).exists():
+            raise _unseen(path)
+    machine = await asyncio.to_thread(find_machine, device, turn)
+    limit = dask_worker.memory_manager.memory_limit or 0
+    card = visible_name(machine.devices[0])
+    return Description(machine, socket.gethostname(), card, allowed_cores(), limit, headrace.__version__)
+
+
+async def start_engine(name: str, device: str, turn: int, folders: Sequence[str], work: bytes) -> None:
+    """`work` is a pickled step, schedule and settings; `folders` hold the user's modules that it may import."""
+    await asyncio.to_thread(_start, name, device, turn, folders, work)
+
+
+async def stop_engine(name: str, dask_worker: Any) -> bool:
+    """Returns whether the device has faulted. A nanny then replaces this process, for which it is lost."""
+    if not _faulted.is_set():
+        await asyncio.to_thread(_stop, name)
+    elif dask_worker.nanny:
+        asyncio.get_running_loop().call_later(0.1, os._exit, 1)
+    return _faulted.is_set()
+
+
+def run_parts(engine: str, parts: Sequence[int]) -> list[PartReport | TransientError]:
+    """Hand parts to the warm engine of that name, and wait for their commits."""
+    from distributed import secede
+
+    secede()  # This thread only waits, so the worker may take more tasks whatever its `nthreads`.
+    with _lock:
+        if (tenant := _tenants.get(engine)) is None:
+            raise _closed()
+        tenant.tasks += 1
+    try:
+        futures = [tenant.engine.submit(part) for part in parts]
+        while wait(futures, _POLL_SECONDS).not_done:
+            tenant.engine.check()
+        return [
+            error if isinstance(error := future.exception(), TransientError) else future.result()
+            for future in futures
+        ]
+    except CancelledError:
+        raise _closed() from None
+    except DeviceFaultError:
+        _faulted.set()
+        raise
+    finally:
+        with _lock:
+            tenant.used, tenant.tasks = time.monotonic(), tenant.tasks - 1
+
+
+def _start(name: str, device: str, turn: int, folders: Sequence[str], work: bytes) -> None:
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    try:
+        step, schedule, settings = pickle.loads(work)
+    except Exception as error:
+        raise InputError(
+            f"The Dask worker on {socket.gethostname()} cannot load the workload. {blame(error)}\n"
+            "Give the workers the same Python and packages as this process has."
+        ) from error
+    _await_folder(step.temporaries, step.folder.parent)
+    with _lock:
+        for other in [key for key, own in _tenants.items() if own.engine.step.folder == step.folder]:
+            _stop(other)  # One run at a time holds a folder, so this one has ended.
+        try:
+            engine = Engine(step, schedule, open_device(find_machine(device, turn).devices[0]), settings)
+        except DeviceFaultError:
+            _faulted.set()
+            raise
+        _tenants[name] = _Tenant(engine, time.monotonic())
+    threading.Thread(target=_stop_when_idle, args=(name,), name="headrace lease", daemon=True).start()
+
+
+def _stop(name: str) -> None:
+    with _lock:
+        if tenant := _tenants.pop(name, None):
+            tenant.engine.close()
+
+
+def _stop_when_idle(name: str) -> None:
+    while name in _tenants:
+        time.sleep(_POLL_SECONDS)
+        with _lock:
+            tenant = _tenants.get(name)
+            if tenant and not tenant.tasks and time.monotonic() - tenant.used > _IDLE_SECONDS:
+                _stop(name)
+            del tenant  # It holds the buffers.
+
+
+def _await_folder(folder: Path, out: Path) -> None:
+    """The folder is new with each attempt, so a local one of the same name as `out` does not pass for it."""
+    deadline = time.monotonic() + _APPEAR_SECONDS
+    while not folder.is_dir():
+        if time.monotonic() > deadline:
+            raise _unseen(str(out))
+        time.sleep(0.1)
+
+
+def _unseen(path: str) -> InputError:
+    return InputError(
+        f"The Dask worker on {socket.gethostname()} cannot see {path}. Put the store and --out on a file "
+        "system that every worker has under the same path."
+    )
+
+
+def _closed() -> WorkerLostError:
+    return WorkerLostError(f"The engine on {socket.gethostname()} was closed.")

@@ -3,45 +3,117 @@
 Dask is imported only when a cluster is needed, because it takes longer to import than many runs last.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from headrace.devices.machine import Machine, find_machine, open_device
+from headrace.devices.machine import Machine, find_machine, open_device, worker_environment
 from headrace.engine.driver import Runner
 from headrace.engine.pipeline import Engine
 from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step
 from headrace.settings import Settings
 
+if TYPE_CHECKING:
+    from headrace.engine.cluster import Cluster
+
+_BACKLOG_PARTS = 16384
+
 
 @dataclass(frozen=True)
 class Dispatch:
-    """How an orchestrator makes each part that goes to a Dask worker a task of its own."""
+    """How an orchestrator makes the tasks that go to Dask workers tasks of its own."""
 
     client: Callable[..., Any]
-    """A subclass of `distributed.Client`."""
+    """A subclass of `distributed.Client`, or a function that makes one."""
     task: Callable[..., Any]
-    """Given to that client's `submit` in place of `headrace.engine.worker.run_part`, which it must call."""
+    """Given to that client's `submit` in place of `headrace.engine.worker.run_parts`, which it must call."""
+    preload: tuple[str, ...] = ()
+    """Modules that are imported once for all the workers of a local cluster."""
 
 
 class Workers:
-    """Starts nothing until it is asked to. Close it."""
+    """Starts nothing until it must. `paths` are what the workers of a running cluster have to see."""
 
-    def __init__(self, settings: Settings, dispatch: Dispatch | None = None) -> None:
-        self._settings, self._dispatch = settings, dispatch
+    _machine: Machine
+    _count: int
+
+    def __init__(
+        self, settings: Settings, dispatch: Dispatch | None = None, paths: Sequence[str] = ()
+    ) -> None:
+        self._settings, self._dispatch, self._paths = settings, dispatch, paths
+        self._resources = ExitStack()
+        self._cluster: Cluster | None = None
+        self._own_device_is_lost = False
+        if settings.scheduler:  # It connects while the job is planned.
+            self._cluster = self._connect(settings.scheduler)
 
     def machine(self, device: str | None = None) -> Machine:
         """What to plan for: this machine, or the workers behind the `scheduler` setting."""
-        return find_machine(device or self._settings.device)
+        device = device or self._settings.device
+        if self._cluster and self._settings.scheduler:
+            survey = self._cluster.survey(device, self._settings.workers, self._paths)
+            return self._cluster.spawn(survey).result()
+        return find_machine(device)
 
     def start(self, machine: Machine, count: int) -> None:
         """Say where runners will run, and on how many workers at most."""
-        self._machine = machine
+        self._machine, self._count = machine, count
 
     def runner(self, step: Step, schedule: Schedule, count: int | None = None) -> Runner:
         """Warm engines on the first `count` workers, by default all."""
-        return Engine(step, schedule, open_device(self._machine.devices[0]), self._settings)
+        if self._in_process(count):
+            return Engine(step, schedule, open_device(self._machine.devices[0]), self._settings)
+        from headrace.engine.shipping import pack
+
+        shipment = pack(step, schedule, self._settings)  # It may refuse, so it comes before any process.
+        cluster = self._cluster = self._cluster or self._start_local()
+        from headrace.engine.team import Placement, Team, seats_for
+
+        machine, grid = self._machine, step.layout.grid
+        asked = self._settings.device if self._settings.device.startswith(machine.kind) else machine.kind
+        if self._settings.scheduler:
+            placement = Placement(count or self._count, asked, elastic=not (count or self._settings.workers))
+        else:
+            placement = Placement(
+                count or self._count, "cuda" if machine.kind == "cuda" else asked, machine.devices
+            )
+        if self._dispatch:
+            placement = replace(placement, task=self._dispatch.task)
+        seats = seats_for(schedule, grid.batches_total(schedule.batch) / grid.parts_total)
+        return Team(cluster, placement, shipment, seats)
+
+    def window(self, schedule: Schedule) -> int:
+        """How many parts a runner on all workers should be given at once."""
+        return schedule.lanes + 2 if self._in_process(None) else _BACKLOG_PARTS
+
+    def renew(self) -> None:
+        """After a device fault, later runners use fresh processes. A cluster replaces its faulted workers."""
+        self._own_device_is_lost = True
 
     def close(self) -> None:
-        return
+        self._resources.close()
+        self._cluster = None
+
+    def _in_process(self, count: int | None) -> bool:
+        return (count or self._count) == 1 and not self._settings.scheduler and not self._own_device_is_lost
+
+    def _start_local(self) -> "Cluster":
+        from headrace.engine.supervisor import Supervisor
+
+        devices = self._machine.devices
+        environments = [worker_environment(devices[turn % len(devices)]) for turn in range(self._count)]
+        preload = self._dispatch.preload if self._dispatch else ()
+        supervisor = self._resources.enter_context(closing(Supervisor(environments, preload)))
+        import headrace.engine.team  # noqa: F401 (Dask loads here while it does there.)
+
+        return self._connect(*supervisor.contact())
+
+    def _connect(self, address: str, security: Any = None) -> "Cluster":
+        from headrace.engine.cluster import Cluster
+
+        client = self._dispatch.client if self._dispatch else None
+        return self._resources.enter_context(
+            closing(Cluster(address, client, security, local=bool(security)))
+        )

@@ -1,0 +1,57 @@
+"""Packing a step for workers, which may be unable to import the workload."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import cloudpickle
+
+from headrace.engine.code import is_users
+from headrace.engine.passes import Pass
+from headrace.engine.schedule import Schedule
+from headrace.engine.steps import Step
+from headrace.errors import InputError, blame
+from headrace.settings import Settings
+
+
+class Shipment(NamedTuple):
+    folders: list[str]
+    """Where the user's own modules lie, so that a worker finds their neighbours."""
+    work: bytes
+
+
+def pack(step: Step, schedule: Schedule, settings: Settings) -> Shipment:
+    """A user's module travels whole if it can, so that a long-lived worker never runs an old copy of it."""
+    # Labels and coordinates can be as long as the store, and only gathering needs them.
+    members = (replace(m, plan=replace(m.plan, labels={}, coordinates={})) for m in step.work.members)
+    work = replace(step, work=Pass(tuple(members))), schedule, settings
+    names = {cls.__module__ for member in step.work.members for cls in type(member.workload).__mro__}
+    modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users(name)]
+    folders = [str(Path(file).parent) for module in modules if (file := getattr(module, "__file__", None))]
+    with contextlib.suppress(Exception), _by_value(modules):
+        return Shipment(folders, cloudpickle.dumps(work))
+    try:
+        return Shipment(folders, cloudpickle.dumps(work))
+    except Exception as error:
+        raise InputError(
+            f"{step.name} cannot be sent to workers. {blame(error)}\n"
+            "Keep open files, locks and connections out of the workload and its plan, or run with --workers 1."
+        ) from error
+
+
+@contextlib.contextmanager
+def _by_value(modules: list[ModuleType]) -> Iterator[None]:
+    added = [
+        module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    ]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)
