@@ -3,24 +3,26 @@
 import functools
 import importlib.metadata
 import platform
-from collections import Counter
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import headrace
 from headrace.engine.ledger import FORMAT
-from headrace.engine.metrics import BOTTLENECKS, Metrics, stage_times
+from headrace.engine.metrics import Metrics, describe_metrics
 from headrace.engine.partition import Coverage
 from headrace.engine.passes import Member
 from headrace.engine.preparation import Prepared, result_names
-from headrace.engine.record import Record
 from headrace.engine.results import about
 from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step
+from headrace.settings import TUNED
 from headrace.source import Variable
 from headrace.storage.tiles import strict_json
 from headrace.units import exact_bytes
+from headrace.workload import Workload
+from headrace.workloads import BUILT_IN
 
 Card = dict[str, Any]
 
@@ -39,6 +41,7 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
         "store": job.store,
         "workloads": [_workload(member, facts.get(member.name, {})) for member in members],
         "settings": settings_used(prepared, steps[-1], schedules[-1]),
+        "settings_sources": _sources(prepared),
         "device_reason": machine.reason,
         "parts_total": sum(step.layout.grid.parts_total for step in steps),
         "passes": [_pass(step, schedule) for step, schedule in zip(steps, schedules, strict=True)],
@@ -50,24 +53,7 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
 
 def describe_progress(metrics: Mapping[str, Metrics], seconds: float) -> Card:
     """`metrics` has the steps that ran; `seconds` is the whole run's wall time."""
-    total, limiting = Record(), Counter[str]()
-    for own in metrics.values():
-        total.add(own.total())
-        limiting.update(own.limiting_seconds())
-    shares = {stage: float(limiting[stage]) for stage in BOTTLENECKS}
-    shares["overhead"] += max(seconds - sum(own.seconds for own in metrics.values()), 0)
-    return {
-        "seconds": seconds,
-        "input_bytes": round(total.counts["input_bytes"]),
-        "bytes_per_second": total.counts["input_bytes"] / seconds,
-        "bottleneck": max(shares, key=shares.__getitem__),
-        "limiting_seconds": shares,
-        "stages": stage_times(total),
-        "counts": {name: round(count) for name, count in sorted(total.counts.items())},
-        "peak_device_bytes": max(
-            (w.peak_device_bytes for m in metrics.values() for w in m.workers.values()), default=0
-        ),
-    }
+    return describe_metrics(list(metrics.values()), seconds)
 
 
 def settings_used(prepared: Prepared, step: Step, schedule: Schedule) -> dict[str, Any]:
@@ -90,12 +76,29 @@ def settings_used(prepared: Prepared, step: Step, schedule: Schedule) -> dict[st
     return settings.model_dump(mode="json") | chosen
 
 
+def _sources(prepared: Prepared) -> dict[str, str]:
+    other = "saved tuning" if prepared.preferred else "rule of thumb"
+    return {name: other if getattr(prepared.job.settings, name) is None else "given" for name in TUNED}
+
+
+def reference(workload: Workload) -> str:
+    """The name by which another process loads this workload's class."""
+    cls = type(workload)
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if BUILT_IN.get(workload.name, "").endswith(f"{cls.__module__}:{cls.__name__}"):
+        return workload.name
+    by_file = file and (cls.__module__ == "__main__" or cls.__module__.startswith("headrace_user_"))
+    return f"{file if by_file else cls.__module__}:{cls.__name__}"
+
+
 def _workload(member: Member, facts: Mapping[str, Any]) -> Card:
     chart = asdict(member.plan.chart) if member.plan.chart else None
     note = about(member)
     return {
         "name": member.name,
+        "reference": reference(member.workload),
         "params": note["params"],
+        "given": sorted(member.workload.model_fields_set),
         "attrs": strict_json(member.plan.attrs),
         "results": result_names(member),
         "facts": strict_json(facts),

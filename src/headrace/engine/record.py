@@ -1,9 +1,14 @@
 """What the stages record about their own work. It is always on, and its size is bounded."""
 
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import psutil
+
+from headrace.devices.nvml import Reading
 
 STAGES = ("read", "decode", "upload", "assemble", "compute", "download", "write", "commit")
 _SPAN_LIMIT = 20_000
@@ -41,25 +46,41 @@ class Record:
     """How long batches were held up by each stage. Batches pile up before the bottleneck."""
     samples: list[dict[str, float]] = field(default_factory=list)
     """`seconds` of single batches; thinned out in a long run."""
+    track_seconds: defaultdict[str, float] = field(default_factory=_tally)
+    """How long each thread or stream was at work."""
     spans: list[Span] = field(default_factory=list)
     """The first ones only, in a long run."""
+    first: float = math.inf
+    last: float = -math.inf
+    """The earliest start and the latest end of all spans, kept or not."""
+
+    @property
+    def has_every_span(self) -> bool:
+        return len(self.spans) < _SPAN_LIMIT
 
     def span(self, stage: str, track: str, start: float, end: float, size_bytes: int = 0) -> None:
         """`start` and `end` are on the `time.perf_counter` clock."""
         self.seconds[stage] += end - start
-        times = start + _EPOCH_SECONDS, end + _EPOCH_SECONDS
-        self.spans.append(Span(stage, track, *times, self.part, self.batch, size_bytes))
+        self.track_seconds[track] += end - start
+        start, end = start + _EPOCH_SECONDS, end + _EPOCH_SECONDS
+        self.first, self.last = min(self.first, start), max(self.last, end)
+        self.spans.append(Span(stage, track, start, end, self.part, self.batch, size_bytes))
 
     def add(self, other: "Record") -> None:
-        for name in ("counts", "seconds", "held_seconds"):
+        for name in ("counts", "seconds", "held_seconds", "track_seconds"):
             own = getattr(self, name)
             for key, value in getattr(other, name).items():
                 own[key] += value
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         self.samples += other.samples
         if len(self.samples) > _SAMPLE_LIMIT:
             del self.samples[1::2]
-        if len(self.spans) < _SPAN_LIMIT:
+        if self.has_every_span:
             self.spans += other.spans
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
 @dataclass(frozen=True)
@@ -71,3 +92,6 @@ class PartReport:
     device: str
     record: Record
     peak_device_bytes: int
+    gpu: Reading | None = None
+    host_bytes: int = field(default_factory=resident_bytes)
+    """The resident memory of the process that made the report."""
