@@ -231,3 +231,12 @@ def test_smiles_are_refused_where_they_cannot_be_fingerprinted_to_match(search, 
     store = write_store(tmp_path / "s.zarr", random_fingerprints(5, 881), kind=kind)
     with pytest.raises(InputError, match=message):
         search(store, saved(tmp_path / "q.smi", "CCO\n"))
+
+
+def test_changed_queries_do_not_resume_an_old_search(tmp_path, store, library):
+    queries = write_store(tmp_path / "q.zarr", library[:2])
+    job = {"out": tmp_path / "out", "params": {"queries": queries}, "device": "cpu"}
+    headrace.run("tanimoto", store, **job)
+    zarr.open_array(queries / "fingerprints")[:] = library[2:4]
+    with pytest.raises(InputError, match="changed"):
+        headrace.run("tanimoto", store, **job)

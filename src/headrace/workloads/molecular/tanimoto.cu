@@ -25,7 +25,7 @@
 #define QUERY_TILES 4
 #endif
 #ifndef ROW_TILES
-#define ROW_TILES 4
+#define ROW_TILES 2
 #endif
 #ifndef TENSOR_CORES  // 0 takes the popcount path on a card that has them
 #define TENSOR_CORES 1
@@ -43,28 +43,44 @@ constexpr int QUADS = (ROW_BYTES + 15) / 16;
 constexpr unsigned WARP = 0xffffffffu;
 #define EMPTY __longlong_as_double(0xfff0000000000000ull)
 
-__device__ __forceinline__ uint4 query_quad(const uint4* query, int quad) {
-    return quad < QUADS ? __ldg(query + quad) : make_uint4(0, 0, 0, 0);
+__device__ __forceinline__ uint4 aligned_quad(const uint4* quads, int index) {
+    return index < QUADS ? __ldg(quads + index) : make_uint4(0, 0, 0, 0);
 }
 
-// Zeros beyond the row's end. Only aligned words that hold a byte of the row are read.
-__device__ __forceinline__ uint4 row_quad(const unsigned char* row, int quad) {
-#if ALIGNED
-    return query_quad((const uint4*)row, quad);
-#else
-    const int left = ROW_BYTES - 16 * quad, skew = (u64)row & 3;
-    const unsigned* words = (const unsigned*)(row - skew) + 4 * quad;
-    unsigned w[5];
-#pragma unroll
-    for (int i = 0; i < 5; i++) w[i] = 4 * i - skew < left ? __ldg(words + i) : 0;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const unsigned own_bits = __funnelshift_lc(~0u, 0, 8 * max(left - 4 * i, 0));
-        w[i] = __funnelshift_r(w[i], w[i + 1], 8 * skew) & own_bits;
+// The batch. Unaligned rows are read as aligned words; where the batch ends inside one, `tail` stands for it.
+struct Rows {
+    const unsigned char* bytes;
+    i64 count;
+    const unsigned char* words_end;
+    unsigned tail = 0;
+
+    __device__ __forceinline__ Rows(const unsigned char* bytes, i64 count) : bytes(bytes), count(count) {
+        const unsigned char* end = bytes + count * ROW_BYTES;
+        const int tail_bytes = ALIGNED ? 0 : (u64)end & 3;
+        words_end = end - tail_bytes;
+        for (int i = 0; i < tail_bytes; i++) tail |= (unsigned)words_end[i] << 8 * i;
     }
-    return make_uint4(w[0], w[1], w[2], w[3]);
+
+    // Zeros beyond the row's end. Rows past the batch's end repeat the last, which changes no run's best score.
+    __device__ __forceinline__ uint4 quad(i64 row, int index) const {
+        const unsigned char* start = bytes + min(row, count - 1) * ROW_BYTES;
+#if ALIGNED
+        return aligned_quad((const uint4*)start, index);
+#else
+        const int left = ROW_BYTES - 16 * index, skew = (u64)start & 3;
+        const unsigned* words = (const unsigned*)(start - skew) + 4 * index;
+        unsigned w[5];
+#pragma unroll
+        for (int i = 0; i < 5; i++) w[i] = words + i < (const unsigned*)words_end ? __ldg(words + i) : tail;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const unsigned own_bits = __funnelshift_lc(~0u, 0, 8 * max(left - 4 * i, 0));
+            w[i] = __funnelshift_r(w[i], w[i + 1], 8 * skew) & own_bits;
+        }
+        return make_uint4(w[0], w[1], w[2], w[3]);
 #endif
-}
+    }
+};
 
 __device__ __forceinline__ int bits_shared(uint4 a, uint4 b) {
     return __popc(a.x & b.x) + __popc(a.y & b.y) + __popc(a.z & b.z) + __popc(a.w & b.w);
@@ -83,11 +99,6 @@ struct Counts {
     int row_bits[ROW_TILES][4];
 };
 
-// Rows past the batch's end repeat the last, which cannot change the best score of the run that holds it.
-__device__ __forceinline__ const unsigned char* row_at(const unsigned char* rows, i64 row, i64 row_count) {
-    return rows + min(row, row_count - 1) * ROW_BYTES;
-}
-
 #if TENSOR_CORES && __CUDA_ARCH__ >= 800
 
 __device__ __forceinline__ void mma(int (&c)[4], uint2 upper, uint2 lower, uint2 row) {
@@ -104,19 +115,19 @@ __device__ __forceinline__ void add_tile(int (&c)[4], uint4 upper, uint4 lower, 
 }
 
 __device__ __forceinline__ void count_bits(Counts& counts, const uint4* (&queries)[QUERY_TILES][2],
-                                           const unsigned char* rows, i64 first, i64 row_count) {
+                                           const Rows& rows, i64 first) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const uint4 ones = make_uint4(~0u, ~0u, ~0u, ~0u);
 #pragma unroll 4
     for (int step = 0; step < QUADS; step += 4) {
         uint4 row[ROW_TILES];
 #pragma unroll
-        for (int r = 0; r < ROW_TILES; r++) row[r] = row_quad(row_at(rows, first + 8 * r + g, row_count), step + t);
+        for (int r = 0; r < ROW_TILES; r++) row[r] = rows.quad(first + 8 * r + g, step + t);
 #pragma unroll
         for (int r = 0; r < ROW_TILES; r++) add_tile(counts.row_bits[r], ones, ones, row[r]);
 #pragma unroll
         for (int q = 0; q < QUERY_TILES; q++) {
-            const uint4 upper = query_quad(queries[q][0], step + t), lower = query_quad(queries[q][1], step + t);
+            const uint4 upper = aligned_quad(queries[q][0], step + t), lower = aligned_quad(queries[q][1], step + t);
 #pragma unroll
             for (int r = 0; r < ROW_TILES; r++) add_tile(counts.common[q][r], upper, lower, row[r]);
         }
@@ -126,18 +137,18 @@ __device__ __forceinline__ void count_bits(Counts& counts, const uint4* (&querie
 #else
 
 __device__ __forceinline__ void count_bits(Counts& counts, const uint4* (&queries)[QUERY_TILES][2],
-                                           const unsigned char* rows, i64 first, i64 row_count) {
+                                           const Rows& rows, i64 first) {
     const int t = threadIdx.x % 4;
 #pragma unroll 1
     for (int quad = 0; quad < QUADS; quad++) {
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; i++) {
             const int r = i / 2, side = i % 2;
-            const uint4 row = row_quad(row_at(rows, first + 8 * r + 2 * t + side, row_count), quad);
+            const uint4 row = rows.quad(first + 8 * r + 2 * t + side, quad);
             counts.row_bits[r][side] += bits_shared(row, row);
 #pragma unroll
             for (int q = 0; q < 2 * QUERY_TILES; q++)
-                counts.common[q / 2][r][q % 2 * 2 + side] += bits_shared(query_quad(queries[q / 2][q % 2], quad), row);
+                counts.common[q / 2][r][q % 2 * 2 + side] += bits_shared(aligned_quad(queries[q / 2][q % 2], quad), row);
         }
     }
 }
@@ -155,7 +166,7 @@ struct Best {
 
 // Writes best_scores (query_count, run_count). run_rows is a multiple of 8 * ROW_TILES.
 extern "C" __global__ void __launch_bounds__(128)
-best_of_runs(const unsigned char* rows, i64 row_count, i64 run_rows, i64 run_count, const uint4* queries,
+best_of_runs(const unsigned char* bytes, i64 row_count, i64 run_rows, i64 run_count, const uint4* queries,
              const int* query_bits, i64 query_count, double threshold, double* best_scores) {
     const i64 warp = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / 32;
     const i64 warps_per_run = (query_count + 16 * QUERY_TILES - 1) / (16 * QUERY_TILES);
@@ -163,6 +174,7 @@ best_of_runs(const unsigned char* rows, i64 row_count, i64 run_rows, i64 run_cou
     const int first_query = warp % warps_per_run * 16 * QUERY_TILES + threadIdx.x % 32 / 4;
     if (run >= run_count) return;
 
+    const Rows rows(bytes, row_count);
     const uint4* own_queries[QUERY_TILES][2];
     int own_bits[2 * QUERY_TILES];
     Best best[2 * QUERY_TILES];
@@ -176,7 +188,7 @@ best_of_runs(const unsigned char* rows, i64 row_count, i64 run_rows, i64 run_cou
     const i64 end = min((run + 1) * run_rows, row_count);
     for (i64 first = run * run_rows; first < end; first += 8 * ROW_TILES) {
         Counts counts = {};
-        count_bits(counts, own_queries, rows, first, row_count);
+        count_bits(counts, own_queries, rows, first);
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; i++) {
 #pragma unroll
@@ -198,7 +210,7 @@ best_of_runs(const unsigned char* rows, i64 row_count, i64 run_rows, i64 run_cou
 
 // Writes scores (query_count, kept, run_rows) for the runs (query_count, kept). An empty place's run is -1.
 // The grid has exactly four threads for each score.
-extern "C" __global__ void score_runs(const unsigned char* rows, i64 row_count, i64 run_rows, const i64* runs,
+extern "C" __global__ void score_runs(const unsigned char* bytes, i64 row_count, i64 run_rows, const i64* runs,
                                       i64 kept, const uint4* queries, const int* query_bits, double threshold,
                                       double* scores) {
     const i64 place = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / 4;
@@ -207,10 +219,11 @@ extern "C" __global__ void score_runs(const unsigned char* rows, i64 row_count, 
     const bool real = row >= 0 && row < row_count;
     int common = 0, row_bits = 0;
     if (real) {
+        const Rows rows(bytes, row_count);
 #pragma unroll 4
         for (int quad = threadIdx.x % 4; quad < QUADS; quad += 4) {
-            const uint4 bits = row_quad(rows + row * ROW_BYTES, quad);
-            common += bits_shared(bits, query_quad(queries + query * QUADS, quad));
+            const uint4 bits = rows.quad(row, quad);
+            common += bits_shared(bits, aligned_quad(queries + query * QUADS, quad));
             row_bits += bits_shared(bits, bits);
         }
     }

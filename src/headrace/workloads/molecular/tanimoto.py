@@ -1,6 +1,5 @@
 """Similarity search of a fingerprint library."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +18,7 @@ from headrace.workloads.molecular.tanimoto_cuda import LEAST_WORKSPACE_BYTES, QU
 
 _HIT_BYTES = 16
 _CORE_BYTES_PER_SECOND = 1e10  # of one query against the library
-_PAIR_OVERHEAD_BYTES = 32  # a pair's division and comparison take as long as counting this many bytes
+_PAIR_OVERHEAD_BYTES = 32  # starting and judging a pair take as long as counting this many bytes
 
 
 class Tanimoto(Workload):
@@ -62,6 +61,7 @@ class Tanimoto(Workload):
                 f"{count:,} queries with k = {k:,} make {count * k:,} hits, and one search holds {MOST_HITS:,}. "
                 f"Lower k to {MOST_HITS // count:,}, or split the queries."
             )
+        row_seconds = (count + 1) * (row_bytes + _PAIR_OVERHEAD_BYTES) / _CORE_BYTES_PER_SECOND
         return Plan(
             inputs={"fingerprints": Input(library.fingerprints)},
             split=("row",),
@@ -77,24 +77,17 @@ class Tanimoto(Workload):
                 "numbering": "query and row from 0, rank from 1",
                 "fingerprint": (library.kind | queries.kind).record(),
                 "query_count": count,
-                "queries_sha256": hashlib.sha256(queries.fingerprints.tobytes()).hexdigest(),
             },
             compute_scratch=(row_bytes + 7) / row_bytes if row_bytes % 8 else 0.0,
             kernel_scratch=max(1.0, 9 / row_bytes),  # one query's lists take up to 9 bytes a row
             fixed_scratch_bytes=count * k * _HIT_BYTES + LEAST_WORKSPACE_BYTES,
-            core_bytes_per_second=_CORE_BYTES_PER_SECOND
-            / (count + 1)
-            * row_bytes
-            / (row_bytes + _PAIR_OVERHEAD_BYTES),
+            core_bytes_per_second=row_bytes / row_seconds,
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
+        rows = batch["fingerprints"], batch.region["row"].start
         queries = batch.constants["queries"], batch.constants["query_bits"]
-        return {
-            "hits": best_rows(
-                batch["fingerprints"], batch.region["row"].start, *queries, self.k, self.threshold
-            )
-        }
+        return {"hits": best_rows(*rows, *queries, self.k, self.threshold)}
 
     def kernel(self, batch: Batch) -> Mapping[str, Any]:
         search = CudaSearch(batch["fingerprints"], batch.region["row"].start, self.k, self.threshold)

@@ -19,6 +19,9 @@ _LEAST_RUN_ROWS = 32
 _BLOCK_THREADS = 128
 _TILE_QUERIES = 16
 _LIST_ENTRY_COST_BYTES = 48  # an entry of a list is written once and read five times
+# A few queries wait on memory, so more rows are loaded at once. Many wait on arithmetic, and need the registers.
+_FEW_QUERIES = {"QUERY_TILES": 1, "ROW_TILES": 4}
+_MANY_QUERIES = {"QUERY_TILES": 4, "ROW_TILES": 2}
 _NO_RUNS = np.uintp(0)
 
 
@@ -46,7 +49,7 @@ class CudaSearch:
 
         count = len(queries)
         scores, found = cupy.empty((count, self.k)), cupy.empty((count, self.k), np.int64)
-        macros = {"QUERY_TILES": 1 if count <= _TILE_QUERIES else 4, **self.macros}
+        macros = (_FEW_QUERIES if count <= _TILE_QUERIES else _MANY_QUERIES) | self.macros
         query_bytes = 8 * (self.runs + self.kept * (self.run_rows + 2))
         at_once = max(1, max(self.rows.nbytes, LEAST_WORKSPACE_BYTES) // query_bytes)
         for start in range(0, count, at_once):
