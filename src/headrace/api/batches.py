@@ -85,7 +85,8 @@ def _stream(
 
     def take_back(lane: Lane) -> None:
         if lane in lent:
-            lent[lane][0].wait()
+            with device.bound():
+                lent[lane][0].wait()
             del lent[lane]
             lane.release()
 

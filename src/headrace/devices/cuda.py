@@ -1,9 +1,7 @@
 """An NVIDIA GPU, through CuPy."""
 
-import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import cupy
 import numpy as np
@@ -11,67 +9,13 @@ from cupy.cuda import runtime
 
 from headrace.devices.cuda_decode import decode_on_device
 from headrace.devices.cuda_gather import gather_on_device
+from headrace.devices.cuda_streams import Clock, CudaStream
 from headrace.devices.gather import Gather
-from headrace.devices.interface import Device, Encoded, Mark, Slab, Stream, T
+from headrace.devices.interface import Device, Encoded, Slab, Stream
 from headrace.errors import DeviceFaultError, DeviceMemoryError
 from headrace.workload import Array
 
 _OUT_OF_MEMORY = 2  # The same number in the runtime and in the driver.
-_CLOCK_LIFE_SECONDS = 30  # Event times are float32 milliseconds, so an old origin blurs them.
-
-
-class _Clock:
-    """Ties event times to the host's clock."""
-
-    def __init__(self) -> None:
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._origin = self._new_origin()
-
-    def _new_origin(self) -> tuple[Any, float]:
-        event = self._stream.record(cupy.cuda.Event())
-        event.synchronize()
-        return event, time.perf_counter()
-
-    def seconds(self, event: Any) -> float:
-        if time.perf_counter() - self._origin[1] > _CLOCK_LIFE_SECONDS:
-            self._origin = self._new_origin()
-        origin, seconds = self._origin
-        return seconds + float(runtime.eventElapsedTime(origin.ptr, event.ptr)) / 1e3
-
-
-class _Event:
-    def __init__(self, stream: Any, clock: _Clock) -> None:
-        self._event, self._clock = cupy.cuda.Event(block=True), clock
-        self._event.record(stream)
-
-    def wait(self) -> None:
-        self._event.synchronize()
-
-    def seconds(self) -> float:
-        return self._clock.seconds(self._event)
-
-
-class _CudaStream:
-    def __init__(self, stream: Any, clock: _Clock) -> None:
-        self.native, self._clock = stream, clock
-
-    def mark(self) -> Mark:
-        return _Event(self.native, self._clock)
-
-    def upload(self, target: Array, offset: int, slab: Slab, count: int) -> None:
-        address = slab.__array_interface__["data"][0]
-        runtime.memcpyAsync(
-            target.data.ptr + offset, address, count, runtime.memcpyHostToDevice, self.native.ptr
-        )
-
-    def download(self, slab: Slab, source: Array, offset: int) -> None:
-        address, start = slab.__array_interface__["data"][0], source.data.ptr + offset
-        runtime.memcpyAsync(address, start, len(slab), runtime.memcpyDeviceToHost, self.native.ptr)
-
-    def launch(self, work: Callable[[], T]) -> Callable[[], T]:
-        with self.native:
-            result = work()
-        return lambda: result
 
 
 class CudaDevice(Device):
@@ -83,13 +27,13 @@ class CudaDevice(Device):
         self.index, self.label = index, f"cuda:{index}"
         self._footprint: Hashable = None
         with self.bound():
-            self._clock = _Clock()
+            self._clock = Clock()
 
     def new_stream(self) -> Stream:
-        return _CudaStream(cupy.cuda.Stream(non_blocking=True), self._clock)
+        return CudaStream(cupy.cuda.Stream(non_blocking=True), self._clock)
 
     def callers_stream(self) -> Stream:
-        return _CudaStream(cupy.cuda.get_current_stream(), self._clock)
+        return CudaStream(cupy.cuda.get_current_stream(), self._clock)
 
     def new_slab(self, size: int) -> Slab:
         # Not from CuPy's pinned pool, which rounds up to a power of two and never gives memory back.
@@ -110,6 +54,7 @@ class CudaDevice(Device):
     def bound(self) -> Iterator[None]:
         try:
             with cupy.cuda.Device(self.index):
+                runtime.setDevice(self.index)  # In a new thread, only this gives driver calls their context.
                 yield
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise self._out_of_memory(error) from error

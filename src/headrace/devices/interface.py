@@ -117,7 +117,8 @@ class Device(ABC):
         try:
             yield stream
         finally:
-            stream.mark().wait()
+            with self.bound():
+                stream.mark().wait()
             with self._lock:
                 idle.append(stream)
 
