@@ -1,1 +1,21 @@
-"""The command line."""
+"""The `headrace` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from headrace.cli.status import INTERRUPTED
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Schedulers stop a job with SIGTERM. As a KeyboardInterrupt it unwinds, and leaves the run resumable.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from headrace.cli.app import make_app
+
+        make_app(arguments)(arguments, prog_name="headrace")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -1,0 +1,19 @@
+"""The flow that turns files into a store."""
+
+from typing import Any
+
+from headrace import tasks
+from headrace.flows.declaring import served_flow
+
+
+@served_flow("headrace-import", watched="import_files")
+def import_flow(kind: str, files: Any, out: Any, options: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Import files as a Zarr store, and return the importer's summary.
+
+    Args:
+        kind: trajectory, molecules or raster.
+        files: A path, or a list of them.
+        out: The path of the new store.
+        options: The importer's own keywords, such as topology, select or overwrite.
+    """
+    return tasks.import_files(kind, files, out, options)

@@ -1,0 +1,102 @@
+"""The embedded Prefect server's own process, which `server.py` starts as a script.
+
+It is given a listening socket and a control socket. It imports Prefect at once, but opens the database only when
+asked to start. It answers each request with one byte, and ends when the control socket closes, as it does however
+the parent ends.
+"""
+
+import asyncio
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+_POLL_SECONDS = 0.05
+_STALL_SECONDS = 10
+_STOP_SECONDS = 3
+
+
+class Control:
+    """Listens to the parent on a thread of its own."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self.asked, self.closed = threading.Event(), threading.Event()
+        self.database_open = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def answer(self) -> None:
+        self.asked.clear()
+        try:
+            self.link.sendall(b".")
+        except OSError:
+            self.closed.set()
+
+    def _listen(self) -> None:
+        try:
+            while self.link.recv(1):
+                self.asked.set()
+        except OSError:
+            pass
+        self.closed.set()
+        if not self.database_open:  # Otherwise a migration may be under way, and must not be cut short.
+            os._exit(0)
+
+
+async def recorded() -> None:
+    """Wait until every event that has arrived is handled. Task runs reach the database only as events."""
+    from prefect.server.utilities.messaging.memory import METRICS
+
+    seen, changed = None, time.monotonic()
+    while time.monotonic() - changed < _STALL_SECONDS:
+        await asyncio.sleep(_POLL_SECONDS)
+        counts = METRICS["events"]["published"], METRICS["events"]["consumed"]
+        if counts != seen:
+            seen, changed = counts, time.monotonic()
+        elif counts[1] >= counts[0]:
+            return
+
+
+async def serve(app: Any, listener: socket.socket, control: Control) -> None:
+    import filelock
+    import uvicorn
+    from prefect.settings import get_current_settings
+
+    config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=_STOP_SECONDS)
+    server = uvicorn.Server(config)
+    # Two servers that migrate one SQLite file at once leave it broken.
+    with filelock.FileLock(get_current_settings().home / "headrace-start.lock"):
+        control.database_open = True
+        serving = asyncio.create_task(server.serve([listener]))
+        while not (server.started or serving.done()):
+            await asyncio.sleep(_POLL_SECONDS)
+    while not (control.closed.is_set() or serving.done()):
+        if control.asked.is_set():
+            await recorded()
+            control.answer()
+        await asyncio.sleep(_POLL_SECONDS)
+    await recorded()
+    server.should_exit = True
+    await serving
+
+
+def main(listener_fd: str, control_fd: str, mode: str) -> None:
+    control = Control(socket.socket(fileno=int(control_fd)))
+    gc.disable()  # Nothing that these imports make is garbage.
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    control.asked.wait()
+    get_current_settings().home.mkdir(parents=True, exist_ok=True)
+    app = create_app(ephemeral=mode == "ephemeral")
+    gc.freeze()
+    gc.enable()
+    asyncio.run(serve(app, socket.socket(fileno=int(listener_fd)), control))
+    os._exit(0)  # The database is closed; tearing down the interpreter would only keep the parent waiting.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

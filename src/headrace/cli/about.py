@@ -1,0 +1,150 @@
+"""The commands that describe this installation: workloads and doctor."""
+
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import shutil
+from typing import Annotated, Any
+
+import typer
+
+import headrace
+from headrace.cli.flags import Json
+from headrace.errors import InputError, install_command
+from headrace.units import format_bytes
+
+_EXTRAS = {"molecular": ("MDAnalysis", "rdkit"), "geo": ("rioxarray", "netCDF4")}
+_LIBRARIES = ("numpy", "zarr", "numba", "prefect", "distributed")
+
+
+def workloads(
+    name: Annotated[
+        str | None, typer.Argument(metavar="WORKLOAD", help="Describe this one's parameters.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the workloads, or one workload's parameters."""
+    from headrace.cli.terminal import keeping_stdout_clear, print_columns, print_json, warn
+    from headrace.workloads.loading import catalogue
+
+    found = []
+    for each in [name] if name else catalogue():
+        try:
+            with keeping_stdout_clear(as_json):
+                found.append(_workload(each))
+        except InputError as error:
+            if name:
+                raise
+            warn([str(error)])  # One broken plug-in must not hide the rest.
+    if as_json:
+        print_json(found)
+    elif name:
+        print(found[0]["description"], end="\n\n")
+        print_columns([("parameter", "default", "meaning"), *map(_parameter_row, found[0]["parameters"])])
+    else:
+        print_columns((own["name"], own["description"].partition("\n")[0]) for own in found)
+        print(
+            "\n`headrace workloads NAME` lists a workload's parameters. One's own is named as file.py:Name."
+        )
+
+
+def doctor(as_json: Json = False) -> None:
+    """Check the GPU, driver and extras, and say what to install."""
+    from headrace.cli.terminal import print_columns, print_json
+
+    findings = {**_host(), **_gpu(), **{f"{extra} extra": _extra(extra) for extra in _EXTRAS}, **_prefect()}
+    if as_json:
+        print_json(findings)
+    else:
+        print_columns(findings.items())
+
+
+def _workload(name: str) -> dict[str, Any]:
+    from inspect import cleandoc
+
+    from headrace.workloads.loading import load_workload
+
+    workload = load_workload(name)
+    parameters = [
+        {
+            "name": key,
+            "required": field.is_required(),
+            "default": None if field.is_required() else field.get_default(call_default_factory=True),
+            "description": " ".join((field.description or "").split()),
+        }
+        for key, field in workload.model_fields.items()
+    ]
+    return {"name": name, "description": cleandoc(workload.__doc__ or ""), "parameters": parameters}
+
+
+def _parameter_row(parameter: dict[str, Any]) -> tuple[str, str, str]:
+    default = "-" if parameter["default"] is None else json.dumps(parameter["default"], default=str)
+    return parameter["name"], "required" if parameter["required"] else default, parameter["description"]
+
+
+def _versions(*names: str) -> str:
+    found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in names)
+    return ", ".join(f"{own.name} {own.version}" for own in found if own)
+
+
+def _host() -> dict[str, str]:
+    from headrace.devices.host import free_host_bytes, processor_name, usable_cores
+
+    return {
+        "headrace": f"{headrace.__version__} on Python {platform.python_version()}, {platform.system()}",
+        "libraries": _versions(*_LIBRARIES),
+        "CPU": f"{processor_name()}; {usable_cores()} usable cores, {format_bytes(free_host_bytes())} free",
+    }
+
+
+def _gpu() -> dict[str, str]:
+    from headrace.devices.machine import driver_version, find_machine
+
+    if not (driver := driver_version()):
+        return {
+            "driver": "no NVIDIA driver was found. Install one; in a container, pass --gpus all; under Slurm, --gpus",
+            "GPU": "none, so runs use the CPU",
+            "CUDA extra": _versions("cupy-cuda13x", "cupy-cuda12x")
+            or f"not needed without a GPU; with one: {install_command('cuda13')} (cuda12 for drivers before 580)",
+        }
+    machine, install = find_machine(), install_command("cuda13" if driver >= 13000 else "cuda12")
+    findings = {
+        "driver": f"supports CUDA {driver // 1000}.{driver % 1000 // 10}",
+        "GPU": f"not usable, so runs use the CPU: {machine.reason}",
+        "CUDA extra": _versions("cupy-cuda13x", "cupy-cuda12x", "cupy")
+        or f"missing; install it with: {install}",
+    }
+    if machine.kind != "cuda":
+        return findings
+    obstacle = machine.decode_obstacle
+    return findings | {
+        "GPU": f"{len(machine.devices)} x {machine.name}; {format_bytes(machine.free_device_bytes)} free on the first",
+        "kernels": _try_a_kernel(install),
+        "decoding": f"on the host only, as {obstacle}; mend it with: {install}"
+        if obstacle
+        else "on the GPU (nvCOMP)",
+        "counters": shutil.which("ncu") or "tune --counters needs Nsight Compute (ncu) on PATH",
+    }
+
+
+def _try_a_kernel(install: str) -> str:
+    import cupy
+
+    try:
+        int(cupy.arange(4).sum())
+    except Exception as error:  # A missing compiler or header shows in many ways.
+        return f"cannot be compiled ({' '.join(str(error).split()):.200}); try: {install}"
+    return "compile and run"
+
+
+def _extra(extra: str) -> str:
+    if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
+        return f"{' and '.join(missing)} missing; install with: {install_command(extra)}"
+    return _versions(*_EXTRAS[extra])
+
+
+def _prefect() -> dict[str, str]:
+    from headrace.flows.server import describe
+
+    return {"Prefect": describe()}

@@ -1,0 +1,165 @@
+"""The commands that make a store: import and rechunk."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.flags import Json, Store, split_pair
+from headrace.errors import InputError
+
+Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Taken in the order given.")]
+NewStore = Annotated[str, typer.Option("--out", "-o", metavar="STORE", help="The path of the new store.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a store that headrace wrote.")]
+
+
+def trajectory(
+    files: Files,
+    out: NewStore,
+    topology: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Names, masses and bonds: a TPR, PSF, PDB or the like.")
+    ] = None,
+    select: Annotated[str | None, typer.Option(help="An MDAnalysis selection of the atoms to keep.")] = None,
+    unwrap: Annotated[bool, typer.Option(help="Make molecules whole where bonds are known.")] = True,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Import any trajectory that MDAnalysis reads."""
+    from headrace.importers.trajectory import import_trajectory
+
+    options = {"topology": topology, "select": select, "unwrap": unwrap, "overwrite": overwrite}
+    _make(import_trajectory, files, out, options, "frames", as_json)
+
+
+def molecules(
+    files: Files,
+    out: NewStore,
+    fingerprint: Annotated[str | None, typer.Option(help="The kind; by default morgan.")] = None,
+    bits: Annotated[int | None, typer.Option(help="Its width; by default 2048.")] = None,
+    radius: Annotated[int | None, typer.Option(help="Of a Morgan fingerprint; by default 2.")] = None,
+    smiles_column: Annotated[str | None, typer.Option(help="By title, or by number from 1.")] = None,
+    id_column: Annotated[str | None, typer.Option(help="The same; for SDF, a property's name.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Processes; by default one for each core.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Fingerprint SMILES, CSV and SDF files, or copy FPS files."""
+    from headrace.importers.molecules import import_molecules
+
+    kind = {"fingerprint": fingerprint, "bits": bits, "radius": radius}
+    options = {
+        "smiles_column": smiles_column,
+        "id_column": id_column,
+        "workers": workers,
+        "overwrite": overwrite,
+    }
+    _make(import_molecules, files, out, kind | options, None, as_json)
+
+
+def raster(
+    files: Files,
+    out: NewStore,
+    nodata: Annotated[float | None, typer.Option(help="A stored value that means no data.")] = None,
+    scale: Annotated[float | None, typer.Option(help="Replaces the files' own scale factor.")] = None,
+    offset: Annotated[float | None, typer.Option(help="Replaces the files' own offset.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Stack GeoTIFF and NetCDF files, or folders of them, by date and band."""
+    from headrace.importers.raster import import_raster
+
+    options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
+    _make(import_raster, files, out, options, "values", as_json)
+
+
+def rechunk(
+    store: Store,
+    out: NewStore,
+    chunks: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DIM=N,...", help="Chunk lengths, such as time=-1,y=256,x=256; -1 is the whole dimension."
+        ),
+    ] = None,
+    codec: Annotated[str, typer.Option(metavar="zstd|lz4|none", help="The compression.")] = "zstd",
+    variables: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--variables", "--variable", metavar="NAME,...", help="The arrays to copy; by default all."
+        ),
+    ] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Budget for buffers, like 8GiB.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a store into chunks and a codec that suit the work."""
+    from headrace.api.rechunk import rechunk as rechunk_store
+
+    lengths = dict(_length(pair) for pair in _items(chunks))
+    options = {"chunks": lengths or None, "codec": codec, "variables": _items(variables) or None}
+    _make(
+        rechunk_store,
+        store,
+        out,
+        options | {"host_memory": host_memory, "overwrite": overwrite},
+        None,
+        as_json,
+    )
+
+
+def _items(texts: list[str] | None) -> list[str]:
+    return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
+
+
+def _length(pair: str) -> tuple[str, int]:
+    dim, text = split_pair(pair, "--chunks")
+    try:
+        return dim, int(text)
+    except ValueError:
+        raise InputError(
+            f"--chunks gives {dim} the length {text!r}. Write a whole number, as in {dim}=256."
+        ) from None
+
+
+def _make(
+    maker: Callable[..., Mapping[str, Any]],
+    source: str | list[str],
+    out: str,
+    options: Mapping[str, Any],
+    unit: str | None,
+    as_json: bool,
+) -> None:
+    """`unit` is what the maker's progress counts, if not bytes."""
+    from headrace.cli import terminal
+
+    if "://" in out:
+        raise InputError(f"The output {out} is a URL. Write to a local or shared folder, and copy it after.")
+    with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
+        progress = bars.bar("Writing", terminal.counting(unit) if unit else terminal.in_bytes)
+        summary = maker(source, out, progress=progress, **options)
+    terminal.warn(summary.get("warnings", ()))
+    if as_json:
+        terminal.print_json(summary)
+    else:
+        terminal.print_columns(
+            (name.removesuffix("_bytes").replace("_", " "), _words(name, value))
+            for name, value in summary.items()
+            if name not in ("warnings", "rejected_lines") and value is not None
+        )
+
+
+def _words(name: str, value: Any) -> str:
+    from headrace.units import format_bytes
+
+    if isinstance(value, Mapping):
+        return ", ".join(
+            f"{key} ({_words(key, own)})" if isinstance(own, Mapping | list) else f"{key} {_words(key, own)}"
+            for key, own in value.items()
+        )
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    if type(value) is int:
+        return format_bytes(value) if name.endswith("_bytes") else f"{value:,}"
+    return str(value)

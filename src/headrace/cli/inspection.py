@@ -1,0 +1,104 @@
+"""The command that says what a store holds."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from headrace.cli.flags import Json, Store
+from headrace.errors import InputError
+from headrace.units import KiB, format_bytes
+
+if TYPE_CHECKING:
+    from headrace.source import Variable
+    from headrace.storage.source import ZarrSource
+
+SMALL_CHUNK_BYTES = 64 * KiB
+MANY_CHUNKS = 10_000
+
+
+def inspect(store: Store, as_json: Json = False) -> None:
+    """List a store's arrays, chunks and codecs, and how each is read."""
+    from headrace.cli.terminal import print_columns, print_json
+    from headrace.storage.source import open_source
+
+    source = open_source(store)
+    arrays = [_describe(source, name) for name in source.names()]
+    if as_json:
+        print_json({"store": source.location, "arrays": arrays})
+        return
+    size = format_bytes(sum(array.get("decoded_bytes", 0) for array in arrays))
+    print(f"{source.location}: {len(arrays)} array{'s' * (len(arrays) != 1)}, {size} decoded")
+    for array in arrays:
+        print(f"\n{array['name']}")
+        print_columns(_rows(array), indent="  ")
+
+
+def _describe(source: "ZarrSource", name: str) -> dict[str, Any]:
+    try:
+        variable = source.variable(name)
+    except InputError as error:
+        return {"name": name, "error": str(error)}
+    units, packing = variable.attrs.get("units", variable.attrs.get("unit")), variable.packing
+    return {
+        "name": name,
+        "dims": list(variable.dims),
+        "shape": list(variable.shape),
+        "dtype": "text" if variable.dtype.kind in "OTUS" else str(variable.dtype),
+        "units": None if units is None else str(units),
+        "packing": {
+            "scale": packing.scale,
+            "offset": packing.offset,
+            "missing": list(map(str, packing.missing)),
+        },
+        "decoded_bytes": math.prod(variable.shape) * variable.dtype.itemsize,
+        "chunks": list(variable.chunks),
+        "chunk_bytes": math.prod(variable.chunks) * variable.dtype.itemsize,
+        "chunks_total": math.prod(
+            -(-n // size) for n, size in zip(variable.shape, variable.chunks, strict=True)
+        ),
+        **(_reading(variable) if variable.dtype.kind in "biufc" else {}),
+    }
+
+
+def _reading(variable: "Variable") -> dict[str, Any]:
+    from headrace.storage.opening import open_reader
+
+    try:
+        reader = open_reader(variable)
+    except InputError as error:
+        return {"error": str(error)}
+    form = reader.format
+    reader.close()
+    return {
+        "shards": form.shards and list(form.shards),
+        "codecs": list(form.codecs),
+        "checksummed": form.checksummed,
+        "route": "device" if form.device_kinds else "host" if form.direct else "zarr-python",
+        "route_reason": form.reason,
+    }
+
+
+def _rows(array: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = {}
+    if "shape" in array:
+        sizes = ", ".join(f"{dim}: {size:,}" for dim, size in zip(array["dims"], array["shape"], strict=True))
+        rows = {
+            "shape": f"({sizes}) {array['dtype']}, {format_bytes(array['decoded_bytes'])}",
+            "units": array["units"],
+            "packing": _packing(**array["packing"]),
+            "chunks": f"{tuple(array['chunks'])}, {array['chunks_total']:,} of {format_bytes(array['chunk_bytes'])}",
+            "shards": array.get("shards") and str(tuple(array["shards"])),
+        }
+    if "route" in array:
+        route = {"device": "on a GPU or on the host", "host": "on the host", "zarr-python": "by zarr-python"}
+        rows["codecs"] = " > ".join(array["codecs"]) or "none"
+        rows["decoded"] = ": ".join(filter(None, (route[array["route"]], array["route_reason"])))
+        if array["chunk_bytes"] < SMALL_CHUNK_BYTES and array["chunks_total"] > MANY_CHUNKS:
+            rows["note"] = (
+                "Chunks this small are slow to read. `headrace rechunk` makes a copy with larger ones."
+            )
+    return [(name, text) for name, text in (rows | {"unreadable": array.get("error")}).items() if text]
+
+
+def _packing(scale: float, offset: float, missing: list[str]) -> str:
+    words = [f"missing {', '.join(missing)}"] * bool(missing)
+    return "; ".join(words + [f"scale {scale:g}"] * (scale != 1) + [f"offset {offset:g}"] * (offset != 0))

@@ -1,0 +1,103 @@
+"""The commands that take a job: run, tune and serve."""
+
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.flags import Direct, Json, Params, Verbose, parse_params
+from headrace.errors import InputError
+
+Workload = Annotated[
+    str,
+    typer.Argument(
+        metavar="WORKLOAD|JOB.toml",
+        help="Names with commas between (see `headrace workloads`), file.py:Name, or a job file. "
+        "Flags override a job file.",
+    ),
+]
+Store = Annotated[str | None, typer.Argument(metavar="STORE", help="A Zarr group or array: a path or a URL.")]
+Out = Annotated[str | None, typer.Option("--out", "-o", metavar="DIR", help="The folder for the results.")]
+
+
+def run(
+    workload: Workload,
+    store: Store = None,
+    out: Out = None,
+    params: Params = None,
+    direct: Direct = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **given: Any,
+) -> None:
+    """Run workloads over a store. The same job into the same folder resumes."""
+    from headrace.cli.carrying import carry_out_run, show
+    from headrace.cli.terminal import keeping_stdout_clear, progress_bars
+    from headrace.jobfile import job_spec
+
+    with keeping_stdout_clear(as_json), progress_bars() as bars:
+        spec = job_spec(workload, store, out, parse_params(params), **_with_lists(given))
+        result = carry_out_run(spec, bars, direct=direct)
+    show(result, spec, as_json=as_json)
+
+
+def tune(
+    workload: Workload,
+    store: Store = None,
+    out: Out = None,
+    params: Params = None,
+    direct: Direct = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **given: Any,
+) -> None:
+    """Find the fastest settings, and save them for later runs.
+
+    Every combination of the comma lists is timed, budget allowing. Settings that are not given are searched.
+    """
+    from headrace.cli.carrying import carry_out_sweep, show
+    from headrace.cli.terminal import keeping_stdout_clear, progress_bars
+    from headrace.jobfile import job_spec
+
+    with keeping_stdout_clear(as_json), progress_bars() as bars:
+        spec = job_spec(workload, store, out, parse_params(params), **_with_lists(given))
+        tuning = carry_out_sweep(spec, bars, direct=direct)
+    show(tuning, spec, as_json=as_json)
+
+
+def serve(
+    job: Annotated[str, typer.Argument(metavar="JOB.toml", help="It is read again at each run.")],
+    cron: Annotated[
+        str, typer.Option(metavar="EXPR", help="When to run, such as '0 2 * * *' for 02:00 daily.")
+    ],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of --cron, such as Europe/Oslo.")] = "UTC",
+    name: Annotated[
+        str | None, typer.Option(help="The deployment's name. By default the job file's.")
+    ] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Of the embedded server, on loopback; 0 takes any free one.")
+    ] = 0,
+    out: Out = None,
+    params: Params = None,
+    verbose: Annotated[bool, typer.Option("--verbose/--quiet", help="Show Prefect's log.")] = True,
+    **given: Any,
+) -> None:
+    """Run a job on a schedule, until stopped. Each run gets its own folder inside the job's."""
+    from headrace.cli.terminal import note
+    from headrace.flows.serving import serve_job
+    from headrace.jobfile import is_job_file
+
+    if not is_job_file(job):
+        raise InputError(f"{job} is not a job file. Write the job in a file whose name ends in .toml.")
+    overrides = {"out": out, "params": parse_params(params), **_with_lists(given)}
+    serve_job(job, cron, timezone=timezone, name=name, port=port, overrides=overrides, announce=note)
+
+
+def _with_lists(given: dict[str, Any]) -> dict[str, Any]:
+    from headrace.settings import TUNED
+
+    return {
+        name: [item.strip() for item in text.split(",") if item.strip()]
+        if name in TUNED and "," in (text or "")
+        else text
+        for name, text in given.items()
+    }

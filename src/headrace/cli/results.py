@@ -1,0 +1,46 @@
+"""The commands that take an output folder: verify and report."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from headrace.cli.flags import Json
+from headrace.cli.status import FAILED
+
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder that was given as --out.")]
+
+
+def verify(
+    out: Folder,
+    sample: Annotated[
+        str, typer.Option(metavar="SIZE|all", help="How much of the input to compute again.")
+    ] = "64MiB",
+    as_json: Json = False,
+) -> None:
+    """Check a run's results by computing a sample again. The status is 1 if they differ."""
+    from headrace.api.verify import verify as verify_run
+    from headrace.cli.terminal import keeping_stdout_clear, print_json, progress_bars
+
+    with keeping_stdout_clear(as_json), progress_bars() as bars, bars.waiting("Verifying"):
+        verdict = verify_run(out, sample=sample)
+    if as_json:
+        print_json(verdict.card)
+    else:
+        print(verdict.summary())
+    if not verdict.ok:
+        sys.exit(FAILED)
+
+
+def report(
+    out: Folder,
+    price_per_hour: Annotated[
+        float | None, typer.Option(min=0, metavar="PRICE", help="What the machine costs, to price the job.")
+    ] = None,
+) -> None:
+    """Write the full report of a run or a sweep. Its summary is printed."""
+    from headrace.cli.terminal import print_markdown
+    from headrace.report import summary, write_report
+
+    write_report(out, price_per_hour, thorough=True)
+    print_markdown(summary(out, price_per_hour))

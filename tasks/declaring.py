@@ -1,0 +1,94 @@
+"""What every task shares: its options, its progress, its errors and its records."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+import httpx
+from prefect import Task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+
+from headrace.errors import HeadraceError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Progress = Callable[[Any, Any], None]
+
+_ARTIFACT_INTERVAL_SECONDS = 15
+
+_watchers: ContextVar[Mapping[str, Progress]] = ContextVar("watchers")
+
+
+def task(fn: Callable[P, R]) -> Task[P, R]:
+    """The output folder is the only cache, and the library retries what may pass, so Prefect does neither."""
+    name = fn.__name__.replace("_", "-")
+    return Task(fn, name=name, cache_policy=NO_CACHE, persist_result=False, retries=0)
+
+
+@contextmanager
+def watching(**callbacks: Progress) -> Iterator[None]:
+    """Inside the block, the tasks `stream`, `tune` and `import_files` call the callback of their name."""
+    token = _watchers.set({**_watchers.get({}), **callbacks})
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+@contextmanager
+def progress_of(name: str) -> Iterator[Progress]:
+    """Tells whoever is watching the task and, once it has run for a while, Prefect's user interface."""
+    watcher, told = _watchers.get({}).get(name), time.monotonic()
+    artifact: UUID | None = None
+
+    def publish(percent: float) -> None:
+        nonlocal artifact
+        with suppress(httpx.HTTPError):  # A server that is away for a moment must not end the work.
+            if artifact:
+                update_progress_artifact(artifact, percent)
+            else:
+                artifact = create_progress_artifact(percent, description=name)  # type: ignore[assignment]
+
+    def tell(done: float, total: float | None) -> None:
+        nonlocal told
+        if watcher:
+            watcher(done, total)
+        if total and time.monotonic() - told > _ARTIFACT_INTERVAL_SECONDS:
+            publish(min(100 * done / total, 100))
+            told = time.monotonic()
+
+    yield tell
+    if artifact:
+        publish(100)
+
+
+def send_records(seconds: float) -> None:
+    """Wait until this process has sent its task states and logs to the server. Later ones take a new connection."""
+
+    def drain() -> None:
+        for worker in (EventsWorker, APILogWorker):
+            worker.drain_all(timeout=seconds)
+
+    # Under a running event loop, as in a notebook or on a Dask worker, draining would not wait.
+    thread = threading.Thread(target=drain, daemon=True)
+    thread.start()
+    thread.join()
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """A HeadraceError's message says all that there is to say."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HeadraceError):
+        record.msg, record.args, record.exc_info, record.exc_text = str(error), (), None, None
+    return True
+
+
+for _name in ("flow_runs", "task_runs", "engine", "flow_engine"):
+    logging.getLogger(f"prefect.{_name}").addFilter(_without_traceback)

@@ -1,0 +1,25 @@
+"""Turning files into a store."""
+
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+from headrace.errors import InputError, choices
+from headrace.tasks.declaring import progress_of, task
+
+KINDS = ("trajectory", "molecules", "raster")
+
+
+@task
+def import_files(kind: str, files: Any, out: Any, options: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Import a path, or a list of paths, with the importer's own keywords. `store` in the summary is the new store."""
+    if kind not in KINDS:
+        raise InputError(f"There is no importer {kind!r}. {choices(kind, KINDS)}")
+    importer = getattr(import_module(f"headrace.importers.{kind}"), f"import_{kind}")
+    known = signature(importer).parameters.keys() - {"files", "out", "progress"}
+    for name in options or {}:
+        if name not in known:
+            raise InputError(f"The {kind} importer has no option {name!r}. {choices(name, known)}")
+    with progress_of("import_files") as progress:
+        summary: dict[str, Any] = importer(files, out, progress=progress, **options or {})
+    return summary
