@@ -10,7 +10,6 @@ import shutil
 import statistics
 import tempfile
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from headrace.workloads.molecular.rdf import Rdf
 from headrace.workloads.molecular.rg import Rg
 from headrace.workloads.molecular.rmsd import Rmsd
 from headrace.workloads.molecular.rmsf import Rmsf
+from headrace.workloads.molecular.structures import mdanalysis, quiet
 
 ADK_ATOMS = 3341
 WATERS, WATER_SIDE = 11084, 70.0
@@ -227,9 +227,10 @@ def compare(label, frame_count, theirs, ours, clock=time.process_time):
 
 
 def run_cpu(scale):
+    mdanalysis()  # its import switches warnings on
     print(f"{processor()} - AdK from MDAnalysisTests, its frames repeated")
     with (
-        warnings.catch_warnings(action="ignore"),
+        quiet(),
         threadpool_limits(1),
         tempfile.TemporaryDirectory() as folder,
     ):

@@ -1,5 +1,4 @@
 import json
-import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -158,10 +157,27 @@ def test_bad_input_is_refused_and_leaves_nothing(tmp_path, out, paths, options, 
 
 
 def test_a_structure_saved_on_windows_imports_like_a_clean_one(tmp_path, out):
-    clean = Path(shutil.copy(files.PDB_helix, tmp_path / "clean.pdb"))
-    (tmp_path / "my file.PDB").write_bytes(clean.read_bytes().replace(b"\n", b"\r\n"))
+    lines = [line for line in Path(files.PDB_helix).read_text().splitlines() if line.startswith("ATOM")]
+    (tmp_path / "my file.PDB").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
     import_trajectory([tmp_path / "my file.PDB"], out)
-    assert_array_equal(zarr.open_array(out / "positions")[0], mda.Universe(clean).atoms.positions)
+    assert_array_equal(zarr.open_array(out / "positions")[0], mda.Universe(files.PDB_helix).atoms.positions)
+
+
+def test_a_lammps_dump_imports_under_its_usual_extension_without_times(out):
+    summary = import_trajectory([files.LAMMPSDUMP], out)
+    assert (summary["frames"], summary["atoms"]) == (3, 24)
+    assert "time" not in summary["arrays"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("topology", [None, files.PDB_helix])
+@pytest.mark.parametrize(
+    ("name", "message"), [("junk.dcd", "format of DCD file is wrong"), ("junk.xtc", "XDR")]
+)
+def test_a_file_of_another_kind_is_refused_with_the_readers_reason(tmp_path, out, name, message, topology):
+    (tmp_path / name).write_text("not a trajectory" * 20)
+    with pytest.raises(InputError, match=message):
+        import_trajectory([tmp_path / name], out, topology=topology)
 
 
 def test_a_branched_molecule_longer_than_the_box_is_made_whole():

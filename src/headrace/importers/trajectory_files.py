@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 from headrace.errors import InputError
 from headrace.workloads.molecular.structures import (
     Universe,
+    cause,
     existing_file,
-    first_line,
+    file_format,
     mdanalysis,
     open_universe,
+    refusing,
+    without_bom,
 )
 from headrace.workloads.molecular.trajectory import Floats
 
@@ -63,13 +66,11 @@ class TrajectoryFiles:
 
     def _open(self, path: Path) -> Any:
         expected, readers = len(self.universe.atoms), mdanalysis("coordinates.core")
-        try:
-            reader = readers.get_reader_for(str(path))(str(path), n_atoms=expected)
-        except Exception as error:  # its readers raise whatever they run into
-            raise InputError(
-                f"Cannot read positions for the {expected} atoms of {self.topology} from {path}: "
-                f"{first_line(error)}. Give a trajectory of those atoms that MDAnalysis reads."
-            ) from error
+        with refusing(
+            f"Cannot read positions for the {expected} atoms of {self.topology} from {path}",
+            "Give a trajectory of those atoms that MDAnalysis reads.",
+        ):
+            reader = readers.get_reader_for(str(path), file_format(path))(without_bom(path), n_atoms=expected)
         if reader.n_atoms != expected:
             reader.close()
             raise InputError(
@@ -88,13 +89,11 @@ class TrajectoryFiles:
                     read += 1
                     box = _symmetric_cell(raw.read().unitcell) if raw else _box(step)
                     if step.has_positions:
-                        yield Frame(
-                            step.positions, box, step.time if {"time", "dt"} & step.data.keys() else None
-                        )
+                        yield Frame(step.positions, box, _time(step, reader))
                     else:
                         without_positions += 1
             except Exception as error:
-                self._ended_early(path, read, reader.n_frames, first_line(error))
+                self._ended_early(path, read, reader.n_frames, cause(error))
             else:
                 self._ended_early(path, read, reader.n_frames, "it is damaged or cut short")
         if without_positions:
@@ -140,6 +139,11 @@ class _Clock:
             self._interval = time + self._offset - self._last
         self._last = time + self._offset
         return self._last
+
+
+def _time(step: Any, reader: Any) -> float | None:
+    """MDAnalysis makes up 1 ps a frame where a file has no times, and 1 ps a step for a LAMMPS dump."""
+    return step.time if {"time", "dt"} & step.data.keys() and reader.format != "LAMMPSDUMP" else None
 
 
 def _box(step: Any) -> Floats | None:

@@ -1,5 +1,11 @@
 """Opening structure files and selecting atoms through MDAnalysis, with errors that a user can act on."""
 
+import atexit
+import codecs
+import shutil
+import sys
+import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,8 +35,10 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+def cause(error: Exception) -> str:
+    """MDAnalysis wraps a parser's complaint, and puts it on the last line."""
+    text = str(error).rpartition("\nError: ")[2].strip() or type(error).__name__
+    return text.splitlines()[0].rstrip(". ")
 
 
 def existing_file(path: Path, role: str) -> Path:
@@ -40,17 +48,49 @@ def existing_file(path: Path, role: str) -> Path:
     return path
 
 
+def file_format(path: Path) -> str | None:
+    """The format, where MDAnalysis does not know the usual extension."""
+    return "LAMMPSDUMP" if {".lammpstrj", ".dump"} & set(path.suffixes[-2:]) else None
+
+
+def without_bom(path: Path) -> str:
+    """The file, or a copy without the byte-order mark that would hide its first line from MDAnalysis."""
+    if path.is_dir():  # some formats are folders
+        return str(path)
+    with path.open("rb") as original:
+        if original.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            return str(path)
+        folder = tempfile.mkdtemp(prefix="headrace-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        with Path(folder, path.name).open("wb") as copy:
+            shutil.copyfileobj(original, copy)
+    return copy.name
+
+
+@contextmanager
+def refusing(what: str, next_step: str) -> Iterator[None]:
+    """Report a failure to open a file. MDAnalysis's readers raise whatever they run into."""
+    try:
+        with quiet():
+            yield
+    except Exception as error:
+        # A half-made reader prints a traceback of its own when it is dropped, so it is dropped here, unheard.
+        hook, sys.unraisablehook = sys.unraisablehook, lambda unraisable: None
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        sys.unraisablehook = hook
+        raise InputError(f"{what}: {cause(error)}. {next_step}") from error
+
+
 def open_universe(path: Path, role: str) -> Universe:
     """The atoms of a file. `role` is what the user gave it as."""
     path, library = existing_file(path, role), mdanalysis()
-    try:
-        with quiet():
-            return library.Universe(str(path))
-    except Exception as error:  # its parsers raise whatever they run into
-        raise InputError(
-            f"Cannot read the {role} {path}: {first_line(error)}. "
-            "Give a file that MDAnalysis reads, with its usual extension."
-        ) from error
+    with refusing(
+        f"Cannot read the {role} {path}", "Give a file that MDAnalysis reads, with its usual extension."
+    ):
+        return library.Universe(without_bom(path), format=file_format(path))
 
 
 def place(universe: Universe, positions: NDArray[Any], box: NDArray[Any] | None) -> None:
@@ -71,7 +111,7 @@ def select_atoms(universe: Universe, text: str, parameter: str) -> Indices:
             atoms = universe.select_atoms(text)
     except Exception as error:  # a missing attribute is not always a SelectionError
         raise InputError(
-            f"Cannot apply {parameter}={text!r}: {first_line(error)}. Write an MDAnalysis selection such as "
+            f"Cannot apply {parameter}={text!r}: {cause(error)}. Write an MDAnalysis selection such as "
             "'name CA', over attributes that the topology has."
         ) from error
     if not len(atoms):
