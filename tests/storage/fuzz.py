@@ -23,6 +23,7 @@ from zarr.codecs import BytesCodec, ShardingCodec, ZstdCodec
 from headrace.errors import DamagedChunkError
 from headrace.storage.native import frames
 
+WIDE_WINDOW = bytes([11 << 3])
 EDGE_VALUES = (
     0,
     1,
@@ -93,7 +94,13 @@ def check(path, chunks, mutant):
     (path / "c/0/0").write_bytes(mutant)
     reader, chunks = reader_of(path), np.array(chunks)  # A new one: file times are too coarse for its index.
     expected = outcome(reader_of(path, direct=False), chunks)
-    assert outcome(reader, chunks) == expected
+    if (native := outcome(reader, chunks)) != expected:
+        # Only a streaming decoder minds a zstd window that is too small; a wide one must settle it.
+        assert expected is None
+        assert mutant.startswith(zstandard.FRAME_HEADER)
+        (path / "c/0/0").write_bytes(mutant[:5] + WIDE_WINDOW + mutant[6:])
+        assert outcome(reader_of(path, direct=False), chunks) == native
+        return "window too small"
     try:
         assert outcome(reader, chunks, encoded=True) == expected
     except (zstandard.ZstdError, RuntimeError, ValueError):

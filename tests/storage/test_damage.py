@@ -1,5 +1,6 @@
 """Damage gives a quick error that names the chunk or the field: never fill, a crash or a hang."""
 
+import contextlib
 import os
 import re
 import resource
@@ -70,6 +71,18 @@ def test_zstds_own_checksum_is_verified_even_where_the_metadata_denies_it(tmp_pa
     frame = zstandard.ZstdCompressor(write_checksum=True).compress(VALUES[16:32].tobytes())
     (make(tmp_path) / "c/1/0").write_bytes(frame[:-1] + bytes([frame[-1] ^ 1]))
     assert_refused(tmp_path, "c/1/0", cause="checksum")
+
+
+def test_a_zstd_window_that_is_too_small_never_gives_other_values(tmp_path):
+    """Found by fuzzing: decoding in one piece needs no window, but decoding as a stream does."""
+    values = np.tile(np.random.default_rng(0).integers(0, 99, (8, 1024), np.int32), (8, 1))
+    stream = zstandard.ZstdCompressor().compressobj()
+    rows = [stream.compress(row) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for row in values[16:32]]
+    frame = b"".join(rows) + stream.flush()
+    (make(tmp_path, values=values) / "c/1/0").write_bytes(frame[:5] + bytes([2 << 3]) + frame[6:])
+    assert_refused(tmp_path, "c/1/0", routes=["portable", "zarr", "source"])
+    with contextlib.suppress(DamagedChunkError):
+        assert_same_bits(read_array(tmp_path, "direct"), values)
 
 
 @pytest.mark.parametrize("chain", ["zstd", "gzip", "v2-bz2"])
