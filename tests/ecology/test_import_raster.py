@@ -42,7 +42,7 @@ def tiff(tmp_path):
 def imported(tmp_path):
     def imported(files, **options):
         summary = import_raster(files, tmp_path / "out.zarr", overwrite=True, **options)
-        store = xr.open_zarr(tmp_path / "out.zarr", chunks=None, consolidated=False).load()
+        store = xr.open_zarr(tmp_path / "out.zarr", chunks=None, consolidated=True).load()
         return store, " ".join(json.loads(json.dumps(summary))["warnings"])
 
     return imported

@@ -19,7 +19,8 @@ from headrace.importers.raster_layers import GRID_MAPPING, Layer, RasterFile, ch
 from headrace.importers.raster_names import holds_classes
 from headrace.importers.raster_stacks import Encoding, Stack, arrange
 from headrace.source import Coordinate
-from headrace.storage.creation import compressors, new_store
+from headrace.storage.creation import compressors, consolidate, new_store
+from headrace.storage.durable import sync, writing
 from headrace.storage.tiles import links, strict_json, write_coordinates
 from headrace.units import MiB
 
@@ -57,13 +58,14 @@ def import_raster(
         raise InputError(
             f"--scale is {scale} and --offset is {offset}. Give finite numbers, and no scale of 0."
         )
+    out = Path(out).expanduser().absolute()
     paths, warnings = _paths([files] if isinstance(files, str | Path) else files), list[str]()
     with require("rasterio", "geo").Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES, GDAL_NUM_THREADS="ALL_CPUS"):
         layers = _with_options(_layers(paths, warnings), nodata, scale, offset, warnings)
         stacks, axes = arrange(layers, warnings)
         first, coordinates = layers[0].file, _coordinates(layers, axes, stacks, warnings)
         done, total = 0, sum(math.prod(_sizes(stack).values()) for stack in stacks)
-        with new_store(Path(out), overwrite=overwrite) as folder:
+        with new_store(out, overwrite=overwrite) as folder:
             group = zarr.open_group(folder, mode="w")
             write_coordinates(group, coordinates)
             for stack in stacks:
@@ -71,8 +73,11 @@ def import_raster(
                     done += written
                     if progress:
                         progress(done, total)
+    with writing(out):
+        consolidate(out)
+        sync(out / "zarr.json")
     return {
-        "store": str(Path(out).expanduser().absolute()),
+        "store": str(out),
         "files": len(paths),
         "variables": {stack.name: _sizes(stack) for stack in stacks},
         "dates": len(axes["time"].values) if "time" in axes else 0,
@@ -195,7 +200,7 @@ def _write(
     array, zeros = _create(group, stack, encoding, coordinates), 0
     for where, values in _shards(stack, encoding, array.shards or array.chunks):
         array[where] = values
-        zeros += values.size - np.count_nonzero(values)
+        zeros += values.size - int(np.count_nonzero(values))
         yield values.size
     if encoding.unpacks:
         warnings.append(f"{stack.name!r} is stored as physical {encoding.dtype} values: {encoding.unpacks}.")

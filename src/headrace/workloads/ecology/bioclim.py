@@ -78,9 +78,9 @@ class Bioclim(Workload):
                 "convention": "dismo::biovars: quarters wrap, the earliest wins a tie, sd has divisor n - 1",
                 "input_units": {role: variable.attrs.get("units") for role, variable in variables.items()},
             },
-            compute_scratch=1.0,
-            kernel_scratch=len(VARIABLES) / (3 * MONTHS),
-            core_bytes_per_second=2e8,
+            compute_scratch=0.5,
+            kernel_scratch=0.0,
+            core_bytes_per_second=1.5e8,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
@@ -124,9 +124,9 @@ def _from_january(source: Source, variable: Variable, dim: str) -> NDArray[Any]:
     coordinate = source.coordinates(variable).get(dim)
     labels = [] if coordinate is None else coordinate.values.tolist()
     labels = [label[:3].lower() if isinstance(label, str) else label for label in labels]
-    for months in (MONTH_NAMES, range(1, MONTHS + 1)):
-        if set(labels) == set(months):
-            return np.array([labels.index(month) for month in months])
+    for year in (MONTH_NAMES, range(1, MONTHS + 1)):
+        if set(labels) == set(year):
+            return np.array([labels.index(month) for month in year])
     return np.arange(MONTHS)
 
 

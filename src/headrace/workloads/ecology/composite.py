@@ -63,8 +63,8 @@ class Composite(SeriesWorkload):
         periods = Periods(Series.of(variable, inputs), int(np.diff(starts).max()), time_axis)
         split = tuple(dim for dim in variable.dims if dim != time)
         tiles = Tiles(variable.dims, sizes={time: len(starts) - 1}) if labels else Tiles(split)
-        # The results, and their copies with time back in place, can outgrow the input where periods are empty.
-        scratch = 0.25 + 2 * len(self.statistics) * (len(starts) - 1) / len(order)
+        # A repeated mask, and results that are copied to put time back in place.
+        scratch = 0.25 + bool(time_axis) * len(self.statistics) * (len(starts) - 1) / len(order)
         return Plan(
             inputs=inputs,
             split=split,
@@ -83,7 +83,7 @@ class Composite(SeriesWorkload):
             },
             compute_scratch=scratch + 0.5,
             kernel_scratch=scratch,
-            core_bytes_per_second=4e8,
+            core_bytes_per_second=1.5e8,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Focal(Workload):
         ]
         halo = {dim: (steps, steps) for dim, steps in zip(plane, reach, strict=True) if steps}
         axes = tuple(order.index(dim) for dim in variable.dims)
-        copies = len(self.statistics) * (1 if order == variable.dims else 2)
+        copies = 0 if order == variable.dims else len(self.statistics)
         return Plan(
             inputs={"values": unscaled(variable, order=order, halo=halo, boundary="nan")},
             split=variable.dims,

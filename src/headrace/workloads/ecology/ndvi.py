@@ -58,9 +58,9 @@ class Ndvi(Workload):
             context=self._in_steps_of_nir(red, nir, dtype),
             coordinates=coordinates_without(source, red, red_at),
             attrs={"formula": "(nir - red) / (nir + red), after adding offset to both; a zero sum is NaN"},
-            compute_scratch=0.5,
-            kernel_scratch=0.5,
-            core_bytes_per_second=3e9,
+            compute_scratch=0.25,
+            kernel_scratch=0.0,
+            core_bytes_per_second=1.5e9,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:

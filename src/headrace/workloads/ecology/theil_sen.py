@@ -1,7 +1,7 @@
 """The CPU path of `trend`, compiled by Numba.
 
 The median slope is found as Floyd and Rivest do it: a sample brackets it, and one pass over the pairs counts the
-slopes below the bracket and keeps the few inside. The inner loops have no branches, so they vectorise.
+slopes below the bracket and keeps the few inside. The loops over all pairs have no branches, so they vectorise.
 """
 
 import math
@@ -121,8 +121,7 @@ def _between(values: Floats, times: Floats, low: Any, high: Any, room: int) -> t
     """How many slopes are < low, <= low and <= high, and those strictly between the two."""
     n = len(values)
     # Rows are computed in whole vectors, and the next row overwrites the excess.
-    values = np.concatenate((values, np.zeros(VECTOR, values.dtype)))
-    times = np.concatenate((times, np.zeros(VECTOR)))
+    values, times = _with_room(values, VECTOR), _with_room(times, VECTOR)
     inside, slopes = (
         np.empty(room + BUFFERED + n, values.dtype),
         np.empty(BUFFERED + n + VECTOR, values.dtype),
@@ -138,10 +137,19 @@ def _between(values: Floats, times: Floats, low: Any, high: Any, room: int) -> t
             under, at_low, at_high = _counts(slopes[:filled], low, high)
             below, up_to_low, up_to_high = below + under, up_to_low + at_low, up_to_high + at_high
             if kept + filled > len(inside):
-                inside = np.concatenate((inside[:kept], np.empty(kept + filled, values.dtype)))
+                inside = _with_room(inside[:kept], kept + filled)
             kept += _keep(slopes[:filled], low, high, inside[kept:])
             filled = 0
     return below, up_to_low, up_to_high, inside[:kept]
+
+
+@compiled
+def _with_room(values: Floats, extra: int) -> Floats:
+    """A copy followed by zeros. `np.concatenate` would take seconds to compile."""
+    longer = np.zeros(len(values) + extra, values.dtype)
+    for i in range(len(values)):
+        longer[i] = values[i]
+    return longer
 
 
 @compiled
@@ -199,4 +207,4 @@ def _partition(values: Floats, start: int, stop: int, pivot: Any, inclusive: boo
         value = values[i]
         values[i], values[edge] = values[edge], value
         edge += np.uint64(value <= pivot if inclusive else value < pivot)
-    return np.int64(edge)
+    return np.int64(edge).item()

@@ -16,9 +16,9 @@ from headrace.workloads.ecology.series import Series, SeriesWorkload
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 WARPS = 8
 POINT_BYTES = 16
-PIXELS_PER_WARP = 8
-"""A warp's scratch row serves this many pixels, so all rows together are smaller than the batch."""
-PAIRS_PER_CORE_SECOND = 5e8
+PIXELS_PER_WARP = 2
+"""A warp's scratch row serves this many pixels. More would save memory, but idle the GPU on long series."""
+PAIRS_PER_CORE_SECOND = 4e8
 
 CONVENTIONS = {
     "slope": "median of pairwise slopes, per year of 365.25 days; pairs at equal times are left out",
@@ -45,7 +45,7 @@ class Trend(SeriesWorkload):
             )
         inputs, constants = self._inputs(source, variable, time, order)
         split, dtype = tuple(dim for dim in variable.dims if dim != time), float_type(variable)
-        attrs, results = _attrs(variable), 7 / len(order)
+        attrs = _attrs(variable)
         return Plan(
             inputs=inputs,
             split=split,
@@ -56,8 +56,8 @@ class Trend(SeriesWorkload):
             context=Series.of(variable, inputs),
             coordinates=coordinates_without(source, variable, [time]),
             attrs={**CONVENTIONS, "first_date": dates.decoded()[order[0]].isoformat()},
-            compute_scratch=0.5 + results,
-            kernel_scratch=0.75 + results,
+            compute_scratch=0.75,
+            kernel_scratch=POINT_BYTES / PIXELS_PER_WARP / dtype.itemsize + 0.25,
             core_bytes_per_second=variable.dtype.itemsize * PAIRS_PER_CORE_SECOND / (len(order) / 2 + 50),
         )
 

@@ -64,7 +64,7 @@ class Zonal(Workload):
             compute_scratch=8 * 6 / float_type(variable).itemsize / max(1, prod(map(len, labels.values())))
             + 1,
             kernel_scratch=3.0,
-            core_bytes_per_second=2e8,
+            core_bytes_per_second=1.5e8,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:

@@ -63,8 +63,8 @@ class Convolve(Workload):
             attrs={
                 "convention": "scipy.ndimage.convolve1d, axis by axis: taps are flipped and not normalised"
             },
-            compute_scratch=min(len(taps), 2) + 0.25,
-            kernel_scratch=min(len(taps), 2),
+            compute_scratch=min(len(taps) - 1, 2) + 0.25,
+            kernel_scratch=min(len(taps) - 1, 2),
             core_bytes_per_second=5e9 / sum(len(found) + 2 for found in taps.values()),
         )
 
