@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,15 @@ class LoadedBatch:
     """Stored values: a CuPy array that is ready on the current stream, or a NumPy array on the CPU."""
     region: tuple[slice, ...]
     """Where it lies in the array."""
+    _exported_to: list[int] = field(default_factory=list, repr=False, compare=False)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        """For `torch.from_dlpack(batch)`. The memory is not used again until the taker's stream has moved on."""
+        self._exported_to.append(stream or 0)
+        return self.data.__dlpack__(stream=stream, **options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.data.__dlpack_device__()
 
 
 def batches(
@@ -120,11 +129,14 @@ def _stream(
             with device.bound():
                 stream = device.callers_stream()
                 own = data if reuse or device.shares_host_memory else data.copy()
+            batch = LoadedBatch(own, (*region, *whole[len(region) :]))
             try:
-                yield LoadedBatch(own, (*region, *whole[len(region) :]))
+                yield batch
             finally:
                 if not device.shares_host_memory:
                     with device.bound():
+                        for taker in batch._exported_to:
+                            device.follow(stream, taker)
                         lent[lane] = stream.mark(), data
-            del data, own, future
+            del data, own, future, batch
             send(lane)

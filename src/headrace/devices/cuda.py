@@ -35,6 +35,12 @@ class CudaDevice(Device):
     def callers_stream(self) -> Stream:
         return CudaStream(cupy.cuda.get_current_stream(), self._clock)
 
+    def follow(self, stream: Stream, other: int) -> None:
+        if other >= 0:  # -1 asks for no ordering.
+            event = cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, other)
+            stream.launch(lambda: cupy.cuda.get_current_stream().wait_event(event))
+
     def new_slab(self, size: int) -> Slab:
         # Not from CuPy's pinned pool, which rounds up to a power of two and never gives memory back.
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)

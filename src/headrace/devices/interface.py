@@ -84,6 +84,10 @@ class Device(ABC):
         """Decompress; `scratch(name, bytes)` lends a buffer. Gives one int64: a failed piece's target, or -1."""
         raise NotImplementedError(f"{self.label} does not decode")
 
+    def follow(self, stream: Stream, other: int) -> None:
+        """Hold `stream` back until another library's stream, given as DLPack gives it, has done its work."""
+        return
+
     def new_slab(self, size: int) -> Slab:
         return np.empty(size, np.uint8)
 

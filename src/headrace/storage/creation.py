@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ def compressors(codec: str = "zstd") -> list[Any]:
 
 @contextmanager
 def new_store(out: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty folder in which to write a Zarr v3 group; on success it is flushed and becomes `out`."""
+    """Yield an empty folder in which to write a Zarr v3 store; on success it is flushed and becomes `out`."""
     out = out.expanduser().absolute()
     _check_replaceable(out, overwrite)
     unfinished, old, lock = (out.with_name(f".{out.name}.{end}") for end in ("unfinished", "old", "lock"))
@@ -64,10 +65,17 @@ def new_store(out: Path, *, overwrite: bool = False) -> Iterator[Path]:
             guard.release()
 
 
+def consolidate(store: Path) -> None:
+    """xarray warns about a store without consolidated metadata, and zarr-python about writing it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zarr.consolidate_metadata(store)
+
+
 def _mark(folder: Path) -> None:
-    group = zarr.open_group(folder, mode="a", use_consolidated=False)
-    own: Any = group.attrs.get("headrace", {})
-    group.attrs["headrace"] = {**own, "format": STORE_FORMAT}
+    node = zarr.open(folder, mode="r+")
+    own: Any = node.attrs.get("headrace", {})
+    node.attrs["headrace"] = {**own, "format": STORE_FORMAT}
 
 
 def _check_replaceable(out: Path, overwrite: bool) -> None:

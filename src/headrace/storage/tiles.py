@@ -5,7 +5,6 @@ import math
 import os
 import threading
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,13 +110,6 @@ def links(coordinates: Mapping[str, Coordinate]) -> dict[str, str]:
     return ({"coordinates": " ".join(others)} if others else {}) | (
         {"grid_mapping": mappings[0]} if mappings else {}
     )
-
-
-def consolidate(store: Path) -> None:
-    """xarray warns about a store without consolidated metadata, and zarr-python about writing it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        zarr.consolidate_metadata(store)
 
 
 def strict_json(value: Any) -> Any:

@@ -1,0 +1,192 @@
+"""Copying a store into other chunks or another codec, within a memory budget."""
+
+import base64
+import math
+import posixpath
+import shutil
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from headrace.api.run import open_run
+from headrace.engine.execution import Progress
+from headrace.errors import InputError, choices
+from headrace.job import make_job
+from headrace.source import Variable
+from headrace.storage.creation import compressors, consolidate, new_store
+from headrace.storage.locations import child
+from headrace.storage.source import ZarrSource, open_source
+from headrace.storage.tiles import strict_json
+from headrace.units import MiB
+from headrace.workloads.general.copy import Copy
+
+Chunker = Callable[[Variable], Sequence[int]]
+_SMALL_BYTES = MiB
+_CHUNKS_PER_STEP = 256
+
+
+def rechunk(
+    store: str | Path,
+    out: str | Path,
+    *,
+    chunks: Mapping[str, int] | Mapping[int, int] | None = None,
+    codec: str = "zstd",
+    variables: Sequence[str] | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    host_memory: str | int | None = None,
+) -> Path:
+    """Copy a store to `out` as Zarr v3, with the same values, packing and coordinates.
+
+    `chunks` gives lengths by dimension name or axis number, with -1 for the whole dimension; the others keep
+    theirs. `codec` is `zstd`, `lz4` or `none`. `variables` limits the copy to those and their coordinates.
+    The copy appears only when it is whole.
+    """
+    source, out = open_source(store), Path(out).expanduser().absolute()
+    compressors(codec)
+    if "://" not in source.location:
+        inside, outside = Path(source.location).resolve(), out.resolve()
+        if inside.is_relative_to(outside) or outside.is_relative_to(inside):
+            raise InputError(f"{out} and the store {source.location} overlap. Choose another --out.")
+    chosen = _chosen(source, variables)
+    chunker = _chunker({str(dim): length for dim, length in (chunks or {}).items()}, chosen)
+    with new_store(out, overwrite=overwrite) as folder:
+        copy_store(source, chosen, folder, chunker, codec, progress, host_memory)
+    return out
+
+
+def copy_store(
+    source: ZarrSource,
+    variables: Sequence[Variable],
+    folder: Path,
+    chunker: Chunker,
+    codec: str = "zstd",
+    progress: Progress | None = None,
+    host_memory: str | int | None = None,
+) -> None:
+    """Fill an empty folder with a copy of these variables."""
+    bare = [variable.location for variable in variables] == [source.location]
+    if not bare:
+        _copy_groups(source, variables, folder)
+    sizes = [math.prod(variable.shape) * variable.dtype.itemsize for variable in variables]
+    for number, variable in enumerate(variables):
+
+        def tell(done: int, total: int, number: int = number) -> None:
+            if progress:
+                progress(sum(sizes[:number]) + sizes[number] * done // total, sum(sizes))
+
+        target, chunks = folder if bare else folder / variable.name, chunker(variable)
+        if sizes[number] > _SMALL_BYTES and variable.dtype.kind in "biufc":
+            copy = Copy(
+                variable=variable.name, chunks=dict(zip(variable.dims, chunks, strict=True)), codec=codec
+            )
+            _stream(source, copy, folder / ".copying", target, tell, host_memory)
+        else:
+            _copy_plainly(source, variable, target, chunks, codec)
+        zarr.open_array(target).update_attributes(_attributes(variable))
+        tell(1, 1)
+    if not bare:
+        consolidate(folder)
+
+
+def _chosen(source: ZarrSource, names: Sequence[str] | None) -> list[Variable]:
+    if not names:
+        if not source.names():
+            raise InputError(f"The group {source.location} holds no arrays. Check the path.")
+        return [source.variable(name) for name in source.names()]
+    chosen = {variable.name: variable for variable in map(source.variable, names)}
+    for variable in list(chosen.values()):
+        for name in source.coordinates(variable):
+            paths = [
+                path
+                for path in (posixpath.join(posixpath.dirname(variable.name), name), name)
+                if path in source
+            ]
+            chosen |= {path: source.variable(path) for path in paths[:1]}
+    return list(chosen.values())
+
+
+def _chunker(lengths: Mapping[str, int], variables: Sequence[Variable]) -> Chunker:
+    known = {dim for variable in variables for dim in variable.dims}
+    rank = max(len(variable.dims) for variable in variables)
+    for dim, length in lengths.items():
+        if dim not in known and not (dim.isdecimal() and int(dim) < rank):
+            raise InputError(f"The store has no dimension {dim!r}. {choices(dim, known)}")
+        if not isinstance(length, int | np.integer) or (length < 1 and length != -1):
+            raise InputError(
+                f"A chunk cannot be {length!r} long along {dim!r}. Give a length from 1, or -1 for all."
+            )
+
+    def chunks(variable: Variable) -> list[int]:
+        if variable.dims == (posixpath.basename(variable.name),):  # Readers take a coordinate all at once.
+            return [max(min(variable.shape[0], _SMALL_BYTES), 1)]
+        own = enumerate(zip(variable.dims, variable.chunks, strict=True))
+        wanted = [lengths.get(dim, lengths.get(str(axis), old)) for axis, (dim, old) in own]
+        return [
+            max(size if n == -1 else min(int(n), size), 1)
+            for n, size in zip(wanted, variable.shape, strict=True)
+        ]
+
+    return chunks
+
+
+def _copy_groups(source: ZarrSource, variables: Sequence[Variable], folder: Path) -> None:
+    root = zarr.create_group(folder, attributes=strict_json(source.attrs))
+    paths = {parent.as_posix() for variable in variables for parent in Path(variable.name).parents[:-1]}
+    for path in sorted(paths):
+        root.create_group(path, attributes=strict_json(source.open(child(source.location, path)).attrs))
+
+
+def _stream(
+    source: ZarrSource, copy: Copy, work: Path, target: Path, progress: Progress, host_memory: Any
+) -> None:
+    job = make_job(
+        copy, source.location, work, settings={"device": "cpu", "host_memory": host_memory, "workers": 1}
+    )
+    with open_run(job) as running:
+        running.stream(progress)
+        running.gather()
+    target.mkdir(exist_ok=True)
+    for entry in (work / "copy.zarr" / "data").iterdir():
+        entry.rename(target / entry.name)
+    shutil.rmtree(work)
+
+
+def _copy_plainly(
+    source: ZarrSource, variable: Variable, target: Path, chunks: Sequence[int], codec: str
+) -> None:
+    """For small arrays, text and dates."""
+    array = zarr.create_array(
+        target,
+        shape=variable.shape,
+        dtype=str if variable.dtype.kind in "OT" else variable.dtype,
+        chunks=tuple(chunks),
+        compressors=compressors(codec),
+        dimension_names=variable.dims,
+        config={"write_empty_chunks": True},
+    )
+    if not variable.shape:
+        array[...] = source.read(variable)
+    elif 0 not in variable.shape:
+        step = chunks[0] * _CHUNKS_PER_STEP
+        for start in range(0, variable.shape[0], step):
+            array[start : start + step] = source.read(variable, (slice(start, start + step),))
+
+
+def _attributes(variable: Variable) -> dict[str, Any]:
+    """Zarr v2 masks by its fill value, and v3 by an attribute that xarray encodes in its own way."""
+    attrs: dict[str, Any] = strict_json({k: v for k, v in variable.attrs.items() if k != "_FillValue"})
+    packing = variable.packing
+    if not packing.missing:
+        attrs.pop("missing_value", None)
+    elif variable.dtype.kind == "f":
+        attrs["_FillValue"] = base64.b64encode(struct.pack("<d", packing.missing[0])).decode()
+    else:
+        attrs["_FillValue"] = (
+            np.array(packing.missing[0], packing.view or variable.dtype).view(variable.dtype).item()
+        )
+    return attrs
