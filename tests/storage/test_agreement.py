@@ -190,6 +190,16 @@ def test_sound_local_chunks_never_reach_python(tmp_path, monkeypatch, chain, sha
         assert (data.tobytes(), fetched.filled) == (values.tobytes(), 1)
 
 
+@pytest.mark.parametrize("shards", [None, (64, 1024)])
+@pytest.mark.skipif(not symbols.HAS_FILES, reason="native file access needs Linux")
+def test_checksums_hold_across_the_steps_of_a_read(tmp_path, monkeypatch, shards):
+    monkeypatch.setattr("headrace.storage.native.workspace.CHECKED_STEP_BYTES", 1001)
+    reader = reader_of(make(tmp_path, "zstd-crc", shards=shards))
+    monkeypatch.setattr("headrace.storage.fetching.Fetcher.fetch", None)
+    for encoded in (False, True):
+        assert read_group(reader, FOUR, encoded)[0].tobytes() == VALUES.tobytes()
+
+
 def test_codecs_that_no_wheel_exports_are_decoded_in_python(tmp_path, monkeypatch):
     monkeypatch.setattr(symbols, "missing", {"zstd", "crc32c"})
     for route in ("direct", "encoded"):

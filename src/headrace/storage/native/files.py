@@ -6,8 +6,8 @@ import stat
 
 import numpy as np
 
+from headrace.storage.native import checksum
 from headrace.storage.native import symbols as c
-from headrace.storage.native.frames import little_endian
 from headrace.storage.native.jit import inner
 from headrace.storage.native.job import ABSENT, LEFT, LENGTH, OFFSET, ROW, Job
 from headrace.storage.objects import STAMP_FACTOR
@@ -89,12 +89,6 @@ def read_fully(file: int, target: Bytes, offset: int) -> bool:
 
 
 @inner
-def has_crc32c(stored: Bytes) -> bool:
-    end = len(stored) - 4
-    return end >= 0 and c.crc32c_extend(0, stored.ctypes.data, end) == little_endian(stored, end, 4)
-
-
-@inner
 def load_index(job: Job, file: int, number: int, index: Bytes, tag: Table) -> bool:
     """Make `index` that of shard `number`, which is open and in `job.status`, unless it is so already."""
     version, inode = stamp(job), job.status[c.INODE]
@@ -104,7 +98,7 @@ def load_index(job: Job, file: int, number: int, index: Bytes, tag: Table) -> bo
     before = job.status[c.SIZE] - len(index)
     if before < 0 or not read_fully(file, index, before if job.index_at_end else 0):
         return False
-    if job.index_checksummed and not has_crc32c(index):
+    if job.index_checksummed and checksum.extend(job, 0, index) != checksum.RESIDUE:
         return False
     tag[0], tag[1], tag[2] = number, version, inode
     return True

@@ -1,6 +1,6 @@
 """Reading a group of chunks in one call.
 
-Chunks are taken object by object, and within a shard by offset. Each run of neighbours is one read, and is
+Chunks are taken object by object, and within a shard by offset. Each run of neighbours is read together, and
 checked and decoded at once, while it is still in the processor's cache.
 """
 
@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from headrace.pieces import REPEAT
-from headrace.storage.native import files
+from headrace.storage.native import checksum, files
 from headrace.storage.native import symbols as c
 from headrace.storage.native.frames import add_piece, admit, has_blosc_sizes, has_lz4_size
 from headrace.storage.native.jit import entry, inner
@@ -127,14 +127,24 @@ def _run_end(job: Job, wants: Table, start: int, in_place: bool) -> int:
 
 
 @inner
-def _settle_run(job: Job, run: Table, stored: Bytes, buffer: Bytes, pieces: Table, shuffles: Table) -> None:
-    """Gate or decode the chunks that lie back to back in `stored`."""
-    size, at = job.chunk_bytes, 0
+def _take_run(
+    job: Job, file: int, run: Table, stored: Bytes, buffer: Bytes, pieces: Table, shuffles: Table
+) -> None:
+    """Read chunks that lie back to back into `stored`, step by step, and gate or decode each when it is in."""
+    size, at, loaded, readable = job.chunk_bytes, 0, 0, True
     for i in range(len(run)):
         row, length = run[i, ROW], run[i, LENGTH]
-        chunk = stored[at : at + length]
-        at += length
-        sound = not job.checksummed or files.has_crc32c(chunk)
+        chunk, end, crc = stored[at : at + length], at + length, 0
+        while readable and at < end:
+            if at == loaded:
+                step = stored[at : at + job.step_bytes]
+                readable = files.read_fully(file, step, run[0, OFFSET] + at)
+                loaded += len(step)
+            stop = end if end < loaded else loaded
+            if job.checksummed:
+                crc = checksum.extend(job, crc, stored[at:stop])
+            at = stop
+        sound = readable and (not job.checksummed or (length >= 4 and crc == checksum.RESIDUE))
         frame = chunk[: length - 4 * job.checksummed]
         if sound and job.encoded:
             sound = admit(job, frame, job.used_bytes, row, pieces, shuffles)
@@ -172,11 +182,11 @@ def _read_runs(
         count = wants[end - 1, OFFSET] + wants[end - 1, LENGTH] - wants[start, OFFSET]
         at = wants[start, ROW] * job.chunk_bytes if in_place else job.used_bytes
         stored = buffer[at : at + count] if in_place or job.encoded else scratch[:count]
-        if not files.read_fully(file, stored, wants[start, OFFSET]):
+        if not in_place:
+            _take_run(job, file, wants[start:end], stored, buffer, pieces, shuffles)
+        elif not files.read_fully(file, stored, wants[start, OFFSET]):
             for i in range(start, end):
                 wants[i, LENGTH] = LEFT
-        elif not in_place:
-            _settle_run(job, wants[start:end], stored, buffer, pieces, shuffles)
         start = end
 
 

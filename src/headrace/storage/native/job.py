@@ -14,6 +14,7 @@ LZ4_BLOCK: Final = 3
 CODECS = {None: RAW, "zstd": ZSTD_FRAME, "blosc": BLOSC_FRAME, "lz4": LZ4_BLOCK}
 
 ALIGNMENT: Final = 16
+FOLDED_BYTES: Final = 256
 
 _CONSTANTS = (
     "codec",
@@ -22,6 +23,7 @@ _CONSTANTS = (
     "chunk_bytes",
     "stored_limit_bytes",
     "run_bytes",  # Neighbours in a shard are read at once up to this length.
+    "step_bytes",  # The most that one system call reads.
     "pieces_per_chunk",  # A frame that needs more is kept from the device.
     "item_bytes",
     "strict",
@@ -49,6 +51,7 @@ JOB = np.dtype(
         ("object_grid", np.int64, RANK_LIMIT),
         ("status", np.int64, STAT_WORDS),
         ("words", np.int64, 2),  # Room for what C functions write back.
+        ("folded", np.uint8, FOLDED_BYTES),
         ("fill", np.uint8, 32),
         ("key", np.uint8, 24 * RANK_LIMIT),
     ],

@@ -13,6 +13,8 @@ from headrace.storage.reader import Bytes, ChunkFormat, Fetched, Table
 from headrace.units import KiB, MiB
 
 RUN_BYTES = MiB
+CHECKED_STEP_BYTES = 512 * KiB
+"""So that the checksum finds what was read still in the processor's L2 cache."""
 KEPT_INDEX_BYTES = 256 * KiB
 SMALLEST_PIECE_BYTES = 2 * KiB
 """On average. Blosc streams shorter than this are not worth a device's while."""
@@ -123,6 +125,7 @@ def _job(layout: Layout, format: ChunkFormat, strict: bool) -> NDArray[np.void]:
         "chunk_bytes": layout.chunk_bytes,
         "stored_limit_bytes": layout.stored_limit_bytes,
         "run_bytes": RUN_BYTES if index else 0,
+        "step_bytes": CHECKED_STEP_BYTES if chain.checksummed else C_INT_LIMIT,
         "pieces_per_chunk": layout.chunk_bytes // SMALLEST_PIECE_BYTES + 17 if format.shuffled else 1,
         "item_bytes": layout.dtype.itemsize,
         "strict": strict,
