@@ -3,12 +3,12 @@
 import functools
 import importlib.metadata
 import platform
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import headrace
+from headrace.engine.command import reference, run_command
 from headrace.engine.ledger import FORMAT
 from headrace.engine.metrics import Metrics, describe_metrics
 from headrace.engine.partition import Coverage
@@ -17,12 +17,11 @@ from headrace.engine.preparation import Prepared, result_names
 from headrace.engine.results import about
 from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step
+from headrace.outputs import Tiles
 from headrace.settings import TUNED
 from headrace.source import Variable
 from headrace.storage.tiles import strict_json
 from headrace.units import exact_bytes
-from headrace.workload import Workload
-from headrace.workloads import BUILT_IN
 
 Card = dict[str, Any]
 
@@ -39,6 +38,7 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
         "format": FORMAT,
         "status": "running",
         "store": job.store,
+        "command": run_command(job),
         "workloads": [_workload(member, facts.get(member.name, {})) for member in members],
         "settings": settings_used(prepared, steps[-1], schedules[-1]),
         "settings_sources": _sources(prepared),
@@ -81,16 +81,6 @@ def _sources(prepared: Prepared) -> dict[str, str]:
     return {name: other if getattr(prepared.job.settings, name) is None else "given" for name in TUNED}
 
 
-def reference(workload: Workload) -> str:
-    """The name by which another process loads this workload's class."""
-    cls = type(workload)
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if BUILT_IN.get(workload.name, "").endswith(f"{cls.__module__}:{cls.__name__}"):
-        return workload.name
-    by_file = file and (cls.__module__ == "__main__" or cls.__module__.startswith("headrace_user_"))
-    return f"{file if by_file else cls.__module__}:{cls.__name__}"
-
-
 def _workload(member: Member, facts: Mapping[str, Any]) -> Card:
     chart = asdict(member.plan.chart) if member.plan.chart else None
     note = about(member)
@@ -101,6 +91,7 @@ def _workload(member: Member, facts: Mapping[str, Any]) -> Card:
         "given": sorted(member.workload.model_fields_set),
         "attrs": strict_json(member.plan.attrs),
         "results": result_names(member),
+        "arrays": list(member.outputs(Tiles)),
         "facts": strict_json(facts),
         "chart": chart,
     }

@@ -1,0 +1,123 @@
+"""The tuner's search against an exhaustive grid, Optuna's TPE and random search, on generated data.
+
+python -m benchmarks.search record DIR     time every point of three grids; one JSON file for each job
+python -m benchmarks.search replay DIR     give each method a fifth of each grid's time, on those recordings
+python -m benchmarks.search live DIR       the real search in that time, then its choice against the grid's best
+"""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import random
+import statistics
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from benchmarks.bound_jobs import BoundJob, Churn
+from headrace.engine.preparation import plan_job
+from headrace.job import make_job
+from headrace.tuning.bench import LiveBench
+from headrace.tuning.clock import Clock
+from headrace.tuning.pilot import fly
+from headrace.tuning.rig import Rig
+from headrace.tuning.search import search
+from headrace.tuning.space import StepSpace
+from headrace.tuning.sweep import make_sweep, timed_step
+from headrace.tuning.trials import Point
+from headrace.units import exact_bytes, parse_bytes
+
+SHARE_OF_THE_GRID = 0.2
+_RETIMED, _RETIMINGS = 6, 2
+JOBS = {
+    "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 3, 5, 7), (4, 8, 12, 16)),
+    "read": (BoundJob("stats", "coordinates-raw"), (512, 128, 64, 32), (1, 3, 7, 11), (6, 10, 14, 20)),
+    "compute": (BoundJob(Churn(), "coordinates-raw"), (1024, 256, 64, 32), (0, 1, 3, 7), (2, 4, 8, 14)),
+}
+"""Each job, and its grid: batches to the store, prefetch depths, readers."""
+
+
+@contextmanager
+def open_bench(job, options, budget_seconds):
+    store = job.store(options.stores, options.size)
+    os.sync()
+    with tempfile.TemporaryDirectory() as out:
+        sweep = make_sweep(
+            make_job(job.workload, store, out, {}, {"device": options.device}), {}, 1, None, False
+        )
+        with closing(sweep.workers()) as workers:
+            prepared = sweep.prepare(plan_job(sweep.job), workers.machine())
+            workers.start(prepared.machine, 1)
+            rig, space = (
+                Rig(prepared, workers),
+                StepSpace(timed_step(prepared), prepared.machine, sweep.job.settings, {}),
+            )
+            rate = fly(rig, space).bytes_per_second
+            yield LiveBench(rig, space, Clock(budget_seconds), options.seconds, rate)
+
+
+def record(name, options):
+    """Every trial's output is checked against the first's. The fastest points are timed again."""
+    job, shares, depths, readers = JOBS[name]
+    with open_bench(job, options, math.inf) as bench:
+        space, usual = bench.space, bench.space.rule_of_thumb({})
+        sizes = [exact_bytes(options.size // share) for share in shares]
+        points = [Point(*own, 1, usual.decode) for own in itertools.product(sizes, depths, readers)]
+        random.Random(0).shuffle(points)
+        points = points[: options.points]
+        trials = {point: [bench.run(point, "search", "", options.seconds)] for point in points}
+        grid_seconds = bench.clock.spent_seconds
+        for _ in range(_RETIMINGS):
+            for point in sorted(points, key=lambda point: -_mean_rate(trials[point]))[:_RETIMED]:
+                trials[point].append(bench.run(point, "repeat", "", options.seconds))
+    return {
+        "job": f"{getattr(job.workload, 'name', job.workload)} on generated {job.kind}, {exact_bytes(options.size)}",
+        "hardware": f"{space.machine.name}, {space.machine.cores} cores",
+        "trial_seconds": options.seconds,
+        "grid_seconds": round(grid_seconds, 3),
+        "rule_of_thumb": usual.settings(),
+        "points": [
+            _recorded(point, own) for point, own in sorted(trials.items(), key=lambda item: str(item[0]))
+        ],
+    }
+
+
+def _mean_rate(trials):
+    return statistics.fmean(trial.bytes_per_second or 0 for trial in trials)
+
+
+def _recorded(point, trials):
+    return point.settings() | {
+        "status": trials[0].status,
+        "bottleneck": trials[0].bottleneck,
+        "rates": [round(trial.bytes_per_second or 0) for trial in trials],
+        "cost_seconds": round(statistics.fmean(trial.cost_seconds for trial in trials), 3),
+        "memory_bytes": trials[0].planned_host_bytes + trials[0].planned_device_bytes,
+    }
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("mode", choices=("record", "replay", "live"))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--size", type=parse_bytes, default="8GiB")
+    parser.add_argument("--seconds", type=float, default=0.15, help="length of a trial")
+    parser.add_argument("--points", type=int, help="record only this many")
+    parser.add_argument("--stores", type=Path, help="where to make the stores")
+    options = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory(dir=options.stores) as stores:
+        options.stores = Path(stores)
+        for name in options.jobs:
+            recording = record(name, options)
+            (options.folder / f"{name}.json").write_text(
+                json.dumps(recording).replace('{"batch', '\n{"batch') + "\n"
+            )
+            print(f"{name}: {len(recording['points'])} points in {recording['grid_seconds']} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

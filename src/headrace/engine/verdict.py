@@ -1,0 +1,138 @@
+"""What limits a job and what would help, in plain words, from its card."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.units import KiB, format_bytes, format_rate, format_seconds
+
+Advice = dict[str, Any]
+"""`kind` and `text`; a sweep adds the `gain` and its `basis`."""
+
+_SMALL_CHUNK_BYTES = 128 * KiB
+_WASTEFUL_AMPLIFICATION = 1.3
+_UNEVEN = 1.25
+_TOO_SHORT_TO_TUNE_SECONDS = 5
+
+
+def judge(card: Mapping[str, Any]) -> dict[str, Any]:
+    """The `verdict` and `advice` of a run."""
+    if card["status"] != "complete":
+        return {"verdict": f"The run is {card['status']}. The same command resumes it.", "advice": []}
+    if not card["input_bytes"]:
+        return {
+            "verdict": "Every part was already done, so this run only gathered the results.",
+            "advice": [],
+        }
+    verdict = (
+        f"{format_bytes(card['input_bytes'])} took {format_seconds(card['seconds'])}, at "
+        f"{format_rate(card['bytes_per_second'])}. {limit_in_words(card['bottleneck'], card)}"
+    )
+    advice = [*remedies(card["bottleneck"], card), *troubles(card)]
+    if "rule of thumb" in card["settings_sources"].values() and card["seconds"] > _TOO_SHORT_TO_TUNE_SECONDS:
+        text = (
+            "These settings are a rule of thumb. A sweep finds faster ones, and says what each remedy gains."
+        )
+        command = card["command"].replace("headrace run", "headrace tune", 1)
+        advice.insert(0, {"kind": "settings", "text": text, "command": command})
+    return {"verdict": verdict, "advice": advice}
+
+
+def limit_in_words(bottleneck: str, card: Mapping[str, Any]) -> str:
+    device = "CPU" if _on_cpu(card) else "GPU"
+    decoder = "GPU" if any(own["route"] == "device" for own in _inputs(card)) else "CPU"
+    return {
+        "read": "The limit is reading the store.",
+        "decode": f"The limit is decompressing chunks on the {decoder}.",
+        "upload": "The limit is copying the data to the GPU.",
+        "compute": f"The limit is the computation itself, on the {device}.",
+        "download": "The limit is copying the results back from the GPU.",
+        "write": "The limit is compressing and writing the results.",
+        "overhead": "No stage is the limit: most of the time is overhead, such as starting and committing.",
+    }[bottleneck]
+
+
+def remedies(bottleneck: str, card: Mapping[str, Any]) -> list[Advice]:
+    """What would ease this bottleneck, the likeliest first."""
+    loading = _of_loading(bottleneck, card) if bottleneck in ("read", "decode", "upload") else ()
+    return [{"kind": kind, "text": text} for kind, text in (*loading, *_of_the_rest(bottleneck, card))]
+
+
+def troubles(measured: Mapping[str, Any]) -> Iterator[Advice]:
+    """Faults of the machine, whatever the bottleneck."""
+    workers = measured["workers"]
+    if measured["imbalance"] > _UNEVEN:
+        slowest = min(workers, key=lambda worker: worker["bytes_per_second"])
+        text = (
+            f"The worker on {slowest['device']} takes {measured['imbalance']:.2g} times the mean for each byte. "
+            "Check whether something else is using its device or its cores."
+        )
+        yield {"kind": "workers", "text": text}
+    for worker in workers:
+        if reasons := (worker["nvml"] or {}).get("throttling"):
+            yield {"kind": "device", "text": f"{worker['device']} was slowed by {' and '.join(reasons)}."}
+
+
+def _of_loading(bottleneck: str, card: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    main, amplification = _inputs(card)[0], card["passes"][-1]["amplification"]
+    chunk_bytes = math.prod(main["chunks"]) * np.dtype(main["dtype"]).itemsize
+    raw = not set(main["codecs"]) - {"bytes", "transpose", "crc32c"}
+    rewrite = "`headrace rechunk` writes such a copy."
+    if amplification > _WASTEFUL_AMPLIFICATION:
+        yield (
+            "chunks",
+            f"Each chunk is decoded {amplification:.2g} times. Use smaller chunks, or more memory.",
+        )
+    if chunk_bytes < _SMALL_CHUNK_BYTES and math.prod(main["shape"]) > 100 * math.prod(main["chunks"]):
+        yield (
+            "chunks",
+            f"Chunks of {format_bytes(chunk_bytes)} cost more to handle than ones of a few MiB. {rewrite}",
+        )
+    if bottleneck == "read" and "://" in card["store"]:
+        yield (
+            "storage",
+            "Copy the store to a local disk, or run nearer to it; --cache keeps it for later runs.",
+        )
+    elif bottleneck == "read":
+        yield (
+            "storage",
+            "Put the store on faster storage. If it is read from memory already, more cores help.",
+        )
+    if bottleneck != "decode" and raw:
+        yield "codec", f"A store compressed with zstd or LZ4 has fewer bytes to move. {rewrite}"
+    elif bottleneck == "decode" and main["route"] == "host" and not _on_cpu(card):
+        yield "codec", f"The GPU decodes zstd and LZ4 faster, but not here: {main['route_reason']}. {rewrite}"
+    elif bottleneck == "decode" and any("lz4" in codec for codec in main["codecs"]):
+        yield "codec", f"An uncompressed store needs no decoding, but takes more space. {rewrite}"
+    elif bottleneck == "decode":
+        yield "codec", "LZ4 decodes faster. `headrace rechunk --codec lz4` writes such a copy."
+
+
+def _of_the_rest(bottleneck: str, card: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if bottleneck == "compute" and _on_cpu(card):
+        yield "device", "Run it on a GPU, or on more cores."
+    elif bottleneck == "compute":
+        yield (
+            "workers",
+            "Add GPUs: each takes parts of its own. `headrace tune --counters` examines the kernel.",
+        )
+    elif bottleneck == "upload":
+        yield "workers", "Add GPUs: each has a link of its own."
+    elif bottleneck in ("download", "write"):
+        yield "output", "Write less, such as fewer outputs or a narrower type, or put --out on a faster disk."
+    elif bottleneck == "overhead":
+        yield (
+            "size",
+            "If the job is this small, nothing needs doing; if not, raise --batch-size or --part-size.",
+        )
+
+
+def _inputs(card: Mapping[str, Any]) -> list[dict[str, Any]]:
+    inputs: list[dict[str, Any]] = card["passes"][-1]["inputs"]
+    return inputs
+
+
+def _on_cpu(card: Mapping[str, Any]) -> bool:
+    return bool(card["hardware"]["devices"][0] == "cpu")

@@ -1,0 +1,85 @@
+"""A sweep's start-up: workers start, code compiles, and a few small batches tell roughly how fast the job is."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from headrace.engine.steps import Step
+from headrace.errors import DeviceMemoryError
+from headrace.tuning import pagecache
+from headrace.tuning.reading import time_reading
+from headrace.tuning.rig import Rig
+from headrace.tuning.sample import Sample
+from headrace.tuning.space import StepSpace
+from headrace.tuning.stopwatch import WAVES, Lap
+from headrace.tuning.sweep import input_bytes
+from headrace.tuning.trials import Point
+from headrace.units import MiB, exact_bytes
+
+_FIRST_BATCH_SECONDS = 0.002
+_TELLING_SECONDS = 0.05
+_GROWTH = 8
+_MOSTLY = 0.8
+_READ_AHEAD_BYTES = 256 * MiB
+
+
+@dataclass(frozen=True)
+class Pilot:
+    bytes_per_second: float
+    least_trial_seconds: float
+    cache: str
+    """What the real run will meet: `cached`, `uncached`, `remote` or `unknown`."""
+    staging_seconds: float
+
+
+def fly(rig: Rig, space: StepSpace) -> Pilot:
+    """Also tells the rig how to leave the page cache."""
+    staging_seconds = sum(_stage(rig, step) for step in rig.prepared.steps if step.stages_a_copy)
+    cached_share = pagecache.cached_share(pagecache.scattered_files(space.step))
+    fitting = [point for point in space.listed if space.fits(point)]
+    size = space.step.work.core_bytes_per_second * _FIRST_BATCH_SECONDS
+    families = {(p.decode, p.workers): p for p in (*space.alternatives(fitting[0]), *reversed(fitting))}
+    laps = {point: _wave(rig, space, point, size, 1) for point in families.values()}
+    # The device's decoder takes as long over a small batch as over a large one, so the host's tells more.
+    point = min(laps, key=lambda point: (point.decode != "host", -point.workers))
+    cache = _cache(rig, space, point, cached_share, laps[point])
+    rig.uncached = cache == "uncached"
+    lap = _wave(rig, space, point, size, 1)
+
+    least_seconds = lap.active_seconds * min(WAVES + 1, 1 + lap.job_bytes / lap.input_bytes)
+    with suppress(DeviceMemoryError):
+        while lap.active_seconds < _TELLING_SECONDS and size < space.schedule(point).batch_bytes:
+            size = max(size, lap.input_bytes / lap.batches) * _GROWTH
+            lap = _wave(rig, space, point, size, 2)
+    return Pilot(lap.input_bytes / lap.active_seconds, least_seconds, cache, staging_seconds)
+
+
+def _wave(rig: Rig, space: StepSpace, point: Point, size_bytes: float, times: int) -> Lap:
+    """The last of some waves of batches of at most this size."""
+    smaller = replace(point, batch_size=exact_bytes(max(round(size_bytes), 1)))
+    if size_bytes < space.schedule(point).batch_bytes and space.fits(smaller):
+        point = smaller
+    with rig.stopwatch(Sample(space.step), space.schedule(point), point.workers) as watch:
+        return [watch.warm_up() for _ in range(times)][-1]
+
+
+def _stage(rig: Rig, step: Step) -> float:
+    sample, schedule = Sample(step), rig.prepared.schedules[rig.prepared.steps.index(step)]
+    with rig.stopwatch(sample, schedule, rig.prepared.workers) as watch:
+        return watch.lap(range(step.layout.grid.parts_total)).metrics.seconds
+
+
+def _cache(rig: Rig, space: StepSpace, point: Point, cached_share: float | None, lap: Lap) -> str:
+    """A small store that is not cached is read now, as the first trial would."""
+    step, counts = space.step, lap.metrics.total().counts
+    stored_bytes = input_bytes(step) * counts["stored_bytes"] / counts["decoded_bytes"]
+    if any("://" in variable.location for variable in step.work.variables):
+        return "remote"
+    if stored_bytes > rig.prepared.machine.free_host_bytes:
+        return "uncached"
+    if cached_share is None or cached_share >= _MOSTLY:
+        return "unknown" if cached_share is None else "cached"
+    if stored_bytes > _READ_AHEAD_BYTES:
+        return "uncached"
+    regions = map(step.layout.grid.part_region, range(step.layout.grid.parts_total))
+    time_reading(step, space.schedule(point), pagecache.chunks_under(step, regions), _TELLING_SECONDS * 100)
+    return "cached"

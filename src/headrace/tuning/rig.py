@@ -1,0 +1,57 @@
+"""Starting engines on samples of a job, with the page cache as the real run will find it."""
+
+import ctypes
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from headrace.devices.machine import open_device
+from headrace.engine import results
+from headrace.engine.preparation import Prepared
+from headrace.engine.schedule import Schedule
+from headrace.engine.workers import Workers
+from headrace.tuning import pagecache
+from headrace.tuning.sample import Sample
+from headrace.tuning.stopwatch import Stopwatch
+
+
+@dataclass
+class Rig:
+    prepared: Prepared
+    workers: Workers
+    uncached: bool = False
+    """Whether each lap must read from the disk."""
+
+    @contextmanager
+    def stopwatch(
+        self, sample: Sample, schedule: Schedule, count: int = 1, deadline: float = math.inf
+    ) -> Iterator[Stopwatch]:
+        """On `count` workers."""
+        machine = self.prepared.machine
+        if count > 1 and not machine.workers:  # The first worker shares its GPU with this process.
+            open_device(machine.devices[0]).expect(None)
+        results.make_room(sample.step)
+        try:
+            with closing(self.workers.runner(sample.step, schedule, count)) as runner:
+                yield Stopwatch(
+                    runner,
+                    sample,
+                    schedule,
+                    count,
+                    deadline,
+                    lambda pieces: self.arrange(sample, schedule, pieces),
+                )
+        finally:
+            release_freed_memory()
+
+    def arrange(self, sample: Sample, schedule: Schedule, pieces: Sequence[int]) -> None:
+        if self.uncached:
+            regions = (region for piece in pieces for region in sample.grid.batches(piece, schedule.batch))
+            pagecache.evict(pagecache.files_of(pagecache.chunks_under(sample.step, regions)))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed buffers in an arena for each thread, and trials of many sizes would pile them up."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,141 @@
+"""A sweep as the user asked for it, and all that can refuse it. Nothing is written here."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from headrace.devices.machine import Machine
+from headrace.engine.ledger import FOLDER, Ledger, nearest_existing
+from headrace.engine.partition import Coverage
+from headrace.engine.preparation import Planned, Prepared, prepare
+from headrace.engine.steps import Step
+from headrace.engine.workers import Workers
+from headrace.errors import InputError
+from headrace.job import Job
+from headrace.settings import TUNED, Settings, validated
+from headrace.tuning.space import Lists, StepSpace
+from headrace.tuning.trials import TRIALS
+from headrace.units import GiB, format_bytes, format_seconds, parse_seconds
+
+TUNING = "tuning.json"
+_SHORTEST_BUDGET_SECONDS = 0.05
+_MOST_STAGED_BYTES = 8 * GiB
+_MOST_COMBINATIONS = 10_000
+
+
+class UntunableError(InputError):
+    """The job can run, but no sweep of it can be made."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    job: Job
+    """With none of the tuned settings."""
+    lists: Lists
+    budget_seconds: float
+    price_per_hour: float | None = None
+    counters: bool = False
+
+    @property
+    def scratch(self) -> Path:
+        """Beside the real results, so that trials write to the same disk."""
+        return self.job.out / FOLDER / "sweep"
+
+    def workers(self) -> Workers:
+        job = self.job
+        paths = [job.out] if "://" in job.store else [job.out, Path(job.store)]
+        # A trial that filled the chunk cache would leave later ones timing the cache.
+        settings = self._largest_team().replace(cache=None)
+        return Workers(settings, None, [str(nearest_existing(path)) for path in paths])
+
+    def prepare(self, planned: Planned, machine: Machine, settings: Settings | None = None) -> Prepared:
+        """The job as a run would lay it out, but in the scratch folder."""
+        job = replace(self.job, out=self.scratch, settings=settings or self._largest_team())
+        return prepare(replace(planned, job=job), machine)
+
+    def check(self, planned: Planned, machine: Machine) -> Prepared:
+        ledger = Ledger(self.job.out)
+        ledger.check_free([], [])
+        for path in (self.job.out / TUNING, self.job.out / TRIALS):
+            if path.exists() and not (ledger.folder / "swept").exists():
+                raise InputError(f"{path} exists, and headrace did not write it. Choose another --out.")
+        prepared = self.prepare(planned, machine)
+        _check_staging(prepared)
+        if machine.workers and max(self.lists.get("workers", [0])) > machine.workers:
+            raise InputError(f"The cluster has only {machine.workers} workers. Lower --workers.")
+        space = StepSpace(timed_step(prepared), machine, self.job.settings, self.lists)
+        if not any(map(space.fits, space.listed)):
+            space.schedule(space.listed[0])  # Raises, and says what it needs.
+        return prepared
+
+    def _largest_team(self) -> Settings:
+        return self.job.settings.replace(workers=max(self.lists.get("workers", ()), default=None))
+
+
+def make_sweep(job: Job, tuned: Mapping[str, Any], budget: Any, price_per_hour: Any, counters: bool) -> Sweep:
+    """`tuned` has a value or a list for some of the tuned settings."""
+    lists = {name: _values(name, tuned[name]) for name in TUNED if tuned.get(name) is not None}
+    if (count := math.prod(map(len, lists.values()))) > _MOST_COMBINATIONS:
+        raise InputError(f"The lists make {count} combinations. Shorten them, or leave one to the search.")
+    untuned = replace(job, settings=job.settings.replace(**dict.fromkeys(TUNED)))
+    return Sweep(untuned, lists, _budget_seconds(budget), _price(price_per_hour), counters)
+
+
+def timed_step(prepared: Prepared) -> Step:
+    """The pass that is likely to take longest. The settings that suit it serve the others too."""
+    steps = [step for step in reversed(prepared.steps) if not step.stages_a_copy]
+    return max(steps, key=lambda step: input_bytes(step) / step.work.core_bytes_per_second)
+
+
+def input_bytes(step: Step) -> int:
+    return Coverage(step.work, step.layout.grid).input_bytes
+
+
+def too_short(budget_seconds: float, needed_seconds: float) -> InputError:
+    return UntunableError(
+        f"The budget of {format_seconds(budget_seconds)} is too short for any trial. "
+        f"Give --budget {math.ceil(needed_seconds)}s or more."
+    )
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    if isinstance(given, str):
+        given = given.split(",")
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or any(value is None for value in listed):
+        raise InputError(f"The setting {name!r} cannot be {given!r}: give a value, or a list of values.")
+    stripped = (value.strip() if isinstance(value, str) else value for value in listed)
+    return list(
+        dict.fromkeys(getattr(validated(Settings, {name: value}, "setting"), name) for value in stripped)
+    )
+
+
+def _budget_seconds(budget: Any) -> float:
+    try:
+        seconds = parse_seconds(budget)
+    except (ValueError, TypeError):
+        raise InputError(f"The budget cannot be {budget!r}: write a duration like 60s or 5min.") from None
+    if seconds < _SHORTEST_BUDGET_SECONDS:
+        raise too_short(seconds, 5)
+    return seconds
+
+
+def _price(price: Any) -> float | None:
+    try:
+        if price is None or 0 <= float(price) < math.inf:
+            return price and float(price)  # type: ignore[no-any-return]
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"The price per hour cannot be {price!r}: write a number like 2.5.")
+
+
+def _check_staging(prepared: Prepared) -> None:
+    """Trials need the whole staged copy, which a sweep makes as it starts."""
+    staged_bytes = sum(input_bytes(step) for step in prepared.steps if step.stages_a_copy)
+    if staged_bytes > _MOST_STAGED_BYTES:
+        raise UntunableError(
+            f"This job first copies {format_bytes(staged_bytes)} into smaller tiles, which is too much for a "
+            "sweep. Make that copy once with `headrace rechunk`, and tune on it."
+        )

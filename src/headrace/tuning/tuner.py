@@ -1,0 +1,263 @@
+"""One sweep from start to end: start up, search, examine the winner, and write it all down."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from headrace.engine.card import Card, describe_job
+from headrace.engine.command import run_command
+from headrace.engine.ledger import Ledger, remove
+from headrace.engine.metrics import describe_metrics
+from headrace.engine.preparation import Planned, Prepared, plan_job
+from headrace.engine.record import Span
+from headrace.engine.workers import Workers
+from headrace.errors import HeadraceError, StorageError
+from headrace.storage.durable import writing
+from headrace.tuning import advice, forecast
+from headrace.tuning.bench import LONGEST_TRIAL_SHARE, LiveBench, trial_seconds
+from headrace.tuning.clock import Clock
+from headrace.tuning.counters import count_kernels
+from headrace.tuning.diagnosis import Examiner
+from headrace.tuning.extras import time_baseline, time_scaling
+from headrace.tuning.journal import Journal
+from headrace.tuning.lock import sole_use
+from headrace.tuning.pilot import Pilot, fly
+from headrace.tuning.rig import Rig
+from headrace.tuning.saved import save_settings
+from headrace.tuning.search import Decision, search
+from headrace.tuning.space import StepSpace
+from headrace.tuning.stopwatch import WAVES, Lap
+from headrace.tuning.sweep import Sweep, input_bytes, timed_step, too_short
+from headrace.tuning.trials import Point
+from headrace.units import format_bytes
+
+Progress = Callable[[float, float], None]
+"""Called with the seconds spent, and those of the budget."""
+Timeline = Mapping[str, list[Span]]
+
+_OF_THE_JOB = ("format", "store", "workloads", "hardware", "versions", "device_reason", "passes", "warnings")
+
+
+def carry_out(sweep: Sweep, progress: Progress | None = None) -> tuple[Card, Timeline]:
+    """The content of `tuning.json`, and the spans of the winner's last trial."""
+    clock = Clock(sweep.budget_seconds)
+    with ExitStack() as held:
+        with clock.paused():
+            workers = held.enter_context(closing(sweep.workers()))
+            planned, machine = plan_job(sweep.job), workers.machine()
+            sweep.check(planned, machine)
+            held.enter_context(Ledger(sweep.job.out).claim())
+            waited_seconds = 0.0 if machine.workers else held.enter_context(sole_use(machine))
+            _clear(sweep)
+            held.callback(_clear, sweep)
+            held.callback(workers.close)  # They must have stopped writing first.
+            # The sweep that was waited for held memory that is free now.
+            prepared = sweep.prepare(planned, workers.machine() if waited_seconds else machine)
+            tuner = _Tuner(sweep, planned, prepared, workers, clock, progress)
+        return tuner.run(waited_seconds)
+
+
+def _clear(sweep: Sweep) -> None:
+    with writing(sweep.scratch):
+        remove(sweep.scratch)
+
+
+class _Tuner:
+    def __init__(
+        self,
+        sweep: Sweep,
+        planned: Planned,
+        prepared: Prepared,
+        workers: Workers,
+        clock: Clock,
+        progress: Progress | None,
+    ) -> None:
+        self.sweep, self.planned, self.prepared, self.clock = sweep, planned, prepared, clock
+        self._progress = progress or (lambda spent, budget: None)
+        self.journal = Journal(sweep, planned, prepared.machine)
+        self._tell()
+        space = StepSpace(timed_step(prepared), prepared.machine, sweep.job.settings, sweep.lists)
+        workers.start(prepared.machine, max(space.worker_counts()))
+        rig = Rig(prepared, workers)
+        self.pilot = fly(rig, space)
+        if self.pilot.least_trial_seconds > sweep.budget_seconds:
+            raise self._too_short()
+        self.bench = self._bench(rig, space, self.pilot)
+
+    def _bench(self, rig: Rig, space: StepSpace, pilot: Pilot) -> LiveBench:
+        # A sweep that goes on must start from the same points as before.
+        self._pilot_rate = self.journal.earlier_card.get("pilot_bytes_per_second", pilot.bytes_per_second)
+        budget_seconds, listed = self.sweep.budget_seconds, len(space.listed)
+        most_bytes = self._pilot_rate * budget_seconds * min(LONGEST_TRIAL_SHARE / 2, 0.5 / listed)
+        if 2 * input_bytes(space.step) > most_bytes:
+            space = StepSpace(
+                space.step, space.machine, space.settings, space.lists, most_bytes / (WAVES + 1)
+            )
+        seconds, earlier = trial_seconds(budget_seconds, listed), self.journal.earlier_trials
+        return LiveBench(rig, space, self.clock, seconds, self._pilot_rate, earlier, self._after_trial)
+
+    def run(self, waited_seconds: float) -> tuple[Card, Timeline]:
+        def card(status: str) -> Card:
+            job = describe_job(self.prepared, self.prepared.schedules, {})
+            return {name: job[name] for name in _OF_THE_JOB} | {
+                "status": status,
+                "budget_seconds": self.sweep.budget_seconds,
+                "seconds": self.clock.spent_seconds,
+                "startup_seconds": self.clock.paused_seconds - waited_seconds,
+                "lock_wait_seconds": waited_seconds,
+                "trials_total": len(self.bench.trials),
+                "trials_resumed": len(self.journal.earlier_trials),
+                "pilot_bytes_per_second": self._pilot_rate,
+            }
+
+        with self.clock.paused():
+            self.journal.begin(card("running"))
+        try:
+            decision = search(self.bench.space, self.bench) or self._no_winner()
+            lap = self._lap_of(decision.best)
+            findings = self._examine(decision, lap)
+            findings = card("complete") | findings
+            findings["verdict"] = advice.write_verdict(findings)
+            findings["advice"] = advice.rank_advice(findings, self.examiner.found)
+        except BaseException as error:
+            status = "failed" if isinstance(error, Exception) else "interrupted"
+            with suppress(HeadraceError):
+                self.journal.end(card(status) | {"error": str(error)}, self.bench.trials)
+            raise
+        self._progress(self.sweep.budget_seconds, self.sweep.budget_seconds)
+        timeline = {name: worker.record.spans for name, worker in lap.metrics.workers.items()}
+        return self.journal.end(findings, self.bench.trials), timeline
+
+    def _examine(self, decision: Decision, lap: Lap) -> Card:
+        """In the order of what a user would miss most, since the budget may end at any point."""
+        bench, best, rate = self.bench, decision.best, lap.bytes_per_second
+        settings = self.sweep.job.settings.replace(**best.settings())
+        self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
+        self._save(best)
+        self._warn(decision)
+        gathering_seconds = forecast.gathering_seconds(bench, lap)
+        baseline = time_baseline(bench, best, rate)
+        self.examiner = Examiner(bench, best, lap)
+        self.examiner.ceilings()
+        more_seconds = gathering_seconds + forecast.other_passes_seconds(bench, self.prepared, rate)
+        scaling = time_scaling(bench, best, rate)
+        self._tell()
+        self.examiner.comparisons()
+        return {
+            **self._standings(decision),
+            "bytes_per_second": rate,
+            "bottleneck": advice.find_bottleneck(self.examiner.found, lap.bottleneck),
+            "command": run_command(replace(self.sweep.job, settings=settings)),
+            "baseline": baseline and _rated(baseline.point, baseline.bytes_per_second),
+            "speedup": rate / baseline.bytes_per_second if baseline and baseline.bytes_per_second else None,
+            "prediction": self._prediction(lap, more_seconds),
+            "measured": describe_metrics([lap.metrics], lap.metrics.seconds),
+            "diagnosis": advice.describe_diagnosis(self.examiner.found, rate, self.pilot.cache),
+            "scaling": scaling,
+            "counters": self._counters(best) if self.sweep.counters else None,
+        }
+
+    def _standings(self, decision: Decision) -> Card:
+        space, trials, standings = self.bench.space, self.bench.trials, decision.standings
+        usual = space.rule_of_thumb({})
+        default = next((p for p in standings.ranked() if space.effect(p) == space.effect(usual)), None)
+        overflowed = any(trial.status in ("out_of_memory", "over_budget") for trial in trials)
+        fitted = [trial.batch_bytes for trial in trials if trial.bytes_per_second]
+        return {
+            "best": decision.best.settings(),
+            "spread": standings.spread(decision.best),
+            "ties": [_rated(point, standings.rate(point)) for point in decision.ties],
+            "default": default and _rated(default, standings.rate(default)),
+            "beats_default": bool(default) and default not in (decision.best, *standings.contenders()),
+            "largest_batch_bytes": max(fitted) if overflowed else None,
+            "untimed": decision.untimed,
+        }
+
+    def _prediction(self, lap: Lap, more_seconds: float) -> Card:
+        with self.clock.paused():
+            begun = time.perf_counter()
+            plan_job(self.sweep.job)
+            planning_seconds = time.perf_counter() - begun
+        seconds = (
+            lap.job_bytes / lap.bytes_per_second
+            + more_seconds
+            + planning_seconds
+            + self.pilot.staging_seconds
+        )
+        size, price = sum(map(input_bytes, self.prepared.steps)), self.sweep.price_per_hour
+        return {
+            "seconds": seconds,
+            "input_bytes": size,
+            "bytes_per_second": size / seconds,
+            "price_per_hour": price,
+            "cost": None if price is None else price * seconds / 3600,
+            "basis": f"From a trial of {format_bytes(lap.input_bytes)} of the job's {format_bytes(size)}. "
+            "It leaves out starting Python, Prefect and any workers.",
+        }
+
+    def _counters(self, best: Point) -> Card:
+        with self.clock.paused():
+            counted = count_kernels(self.bench.space, best)
+        if counted["note"]:
+            self.planned.source.warn(counted["note"])
+        return counted
+
+    def _lap_of(self, best: Point) -> Lap:
+        """The budget may have ended before the winner was confirmed."""
+        if best in self.bench.laps:
+            return self.bench.laps[best]
+        with self.bench.rig.stopwatch(
+            self.bench.sample, self.bench.space.schedule(best), best.workers
+        ) as watch:
+            return watch.time(self.bench.seconds)
+
+    def _save(self, best: Point) -> None:
+        try:
+            save_settings(self.planned, self.prepared.machine, best.settings())
+        except StorageError as error:
+            self.planned.source.warn(
+                f"Later runs will not pick up this tuning. {error} HEADRACE_HOME moves it."
+            )
+
+    def _warn(self, decision: Decision) -> None:
+        warn, space = self.planned.source.warn, self.bench.space
+        if decision.untimed:
+            warn(
+                f"The budget did not reach {decision.untimed} of the {len(space.listed)} combinations. Raise --budget."
+            )
+        for trial in self.bench.trials:
+            if trial.status == "mismatch":
+                warn(f"Settings change this job's results, so some were ruled out. {trial.detail}")
+                break
+        if "device" in space.lists.get("decode", ()) and all(p.decode == "host" for p in space.listed):
+            reason = space.unbounded(replace(decision.best, decode="device")).decode_reason
+            warn(f"Every trial decoded on the host: {reason}.")
+        sizes = {space.unbounded(point).batch_bytes for point in space.listed}
+        if len(sizes) < len(space.lists.get("batch_size", ())):
+            warn(
+                "Some batch sizes come to the same, since a batch is whole chunks and at most one part (--part-size)."
+            )
+
+    def _no_winner(self) -> NoReturn:
+        for trial in self.bench.trials:
+            if trial.status != "dropped":
+                raise HeadraceError(f"No trial succeeded. {trial.detail}")
+        raise self._too_short()
+
+    def _too_short(self) -> HeadraceError:
+        return too_short(
+            self.sweep.budget_seconds, 10 * max(self.pilot.least_trial_seconds, self.sweep.budget_seconds)
+        )
+
+    def _after_trial(self) -> None:
+        self.journal.note(self.bench.trials)
+        self._tell()
+
+    def _tell(self) -> None:
+        self._progress(min(self.clock.spent_seconds, self.sweep.budget_seconds), self.sweep.budget_seconds)
+
+
+def _rated(point: Point, bytes_per_second: float | None) -> Card:
+    return {"settings": point.settings(), "bytes_per_second": bytes_per_second}
