@@ -5,7 +5,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.pieces import PIECE_COLUMNS, PLAIN
+from headrace.pieces import PIECE_COLUMNS, PLAIN, SHUFFLE_COLUMNS
 from headrace.storage.layout import Layout
 from headrace.storage.native import frames, groups, symbols
 from headrace.storage.native.job import ALIGNMENT, CODECS, JOB, LEFT, LENGTH, ROW, TAG_WORDS, WANT_COLUMNS
@@ -31,6 +31,7 @@ class Workspace:
         self._jobs = _job(layout, format, strict)
         self._job = self._jobs[0]
         self._format = format
+        self._plain_row = np.array([PLAIN, 1, format.chunk_bytes], np.int64).tobytes()
         self._pieces_per_chunk = int(self._job["pieces_per_chunk"])
         self._path = np.frombuffer(os.fsencode(folder or "") + b"\0", np.uint8).copy()
         self.stats = folder is not None and symbols.HAS_FILES
@@ -60,7 +61,7 @@ class Workspace:
         if len(self._pieces) < count * self._pieces_per_chunk:
             self._pieces = np.empty((count * self._pieces_per_chunk, PIECE_COLUMNS), np.int64)
         if self._format.shuffled:
-            self._shuffles = np.full((count, 3), (PLAIN, 1, self._format.chunk_bytes), np.int64)
+            self._shuffles = _table(self._plain_row * count, SHUFFLE_COLUMNS)
         self._job["encoded"] = True
         self._job["used_bytes"] = self._job["piece_count"] = 0
 
@@ -88,7 +89,7 @@ class Workspace:
     def finish_packing(self, fetched: Fetched) -> None:
         """Hand over the tables; they are the caller's to keep."""
         fetched.used_bytes = int(self._job["used_bytes"])
-        fetched.pieces = self._pieces[: self._job["piece_count"]].copy()
+        fetched.pieces = _table(self._pieces[: self._job["piece_count"]].tobytes(), PIECE_COLUMNS)
         fetched.shuffles = self._shuffles if self._format.shuffled else None
         self._shuffles = _NO_TABLE
 
@@ -113,6 +114,11 @@ class Workspace:
             raise IndexError("a chunk's position lies off the array's grid")
         fetched = Fetched(stamps.view(np.uint64), stored_bytes, filled, nanoseconds / 1e9)
         return fetched, sorted(wants[wants[:, LENGTH] == LEFT, ROW].tolist()) if left else []
+
+
+def _table(cells: bytes, columns: int) -> Table:
+    """NumPy's own copies release the GIL, and with many readers, getting it back costs more than the copy."""
+    return np.frombuffer(bytearray(cells), np.int64).reshape(-1, columns)
 
 
 def _job(layout: Layout, format: ChunkFormat, strict: bool) -> NDArray[np.void]:
