@@ -23,13 +23,16 @@ from support.workloads import RowSums, Views, write_array
 def reads(monkeypatch):
     """How often each chunk of each array is read."""
     counts = Counter()
-    for method in ("read_decoded", "read_encoded"):
 
-        def counting(self, chunks, out, read=getattr(Reader, method)):
+    def counted(read):
+        def counting(self, chunks, out):
             counts.update((self._fetcher.location, *chunk) for chunk in chunks.tolist())
             return read(self, chunks, out)
 
-        monkeypatch.setattr(Reader, method, counting)
+        return counting
+
+    for method in ("read_decoded", "read_encoded"):
+        monkeypatch.setattr(Reader, method, counted(getattr(Reader, method)))
     return counts
 
 
@@ -144,7 +147,7 @@ def test_rechunk_keeps_what_xarray_sees(tmp_path, zarr_format):
     dataset.assign_attrs(title="t").to_zarr(tmp_path / "in.zarr", zarr_format=zarr_format, encoding=encoding)
     options = {"chunks": {"time": -1, "y": 64, "x": 50}, "codec": "lz4", "host_memory": "6MiB"}
     out = headrace.rechunk(tmp_path / "in.zarr", tmp_path / "out.zarr", **options)
-    before, copied = xr.open_zarr(tmp_path / "in.zarr"), xr.open_zarr(out)
+    before, copied = xr.open_zarr(tmp_path / "in.zarr", chunks=None), xr.open_zarr(out, chunks=None)
     assert copied["v"].encoding["chunks"] == copied["packed"].encoding["chunks"] == (20, 64, 50)
     assert copied.attrs["title"] == "t"
     xr.testing.assert_equal(copied, before)

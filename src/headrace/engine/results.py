@@ -15,8 +15,9 @@ from headrace.engine.passes import Member, Pass, earlier_name, users_code
 from headrace.engine.steps import Step
 from headrace.errors import WorkloadError
 from headrace.outputs import Partial, Reduction, Rows, Tiles
-from headrace.source import Source
+from headrace.source import Coordinate, Source
 from headrace.storage import tiles
+from headrace.storage.creation import consolidate
 from headrace.storage.durable import sync, sync_tree, writing
 from headrace.storage.tables import Columns, write_table
 from headrace.workload import Finished
@@ -43,7 +44,7 @@ def _create_store(step: Step, member: Member) -> None:
     draft, store = step.temporaries / "store", step.store(member.name)
     remove(draft)
     group = zarr.create_group(draft, attributes={"headrace": about(member)})
-    coordinates = {}
+    coordinates: dict[str, Coordinate] = {}
     for name, output in member.outputs(Tiles).items():
         array = step.layout.arrays[member.name][name]
         own = tiles.fitting(
@@ -52,7 +53,7 @@ def _create_store(step: Step, member: Member) -> None:
         tiles.create_array(group, name, array, output.fill, {**output.attrs, **tiles.links(own)})
         coordinates |= own
     tiles.write_coordinates(group, coordinates)
-    tiles.consolidate(draft)
+    consolidate(draft)
     sync_tree(draft)
     store.parent.mkdir(exist_ok=True)
     draft.rename(store)
