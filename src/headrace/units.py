@@ -47,9 +47,9 @@ def exact_bytes(count: int) -> str:
 
 
 def format_rate(bytes_per_second: float) -> str:
-    if bytes_per_second >= 0.9995e9:
-        return f"{bytes_per_second / 1e9:.3g} GB/s"
-    return f"{bytes_per_second / 1e6:.3g} MB/s"
+    units = (("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6))
+    unit, size = next((pair for pair in units if bytes_per_second >= 0.9995 * pair[1]), ("kB/s", 1e3))
+    return f"{bytes_per_second / size:.3g} {unit}"
 
 
 def format_seconds(seconds: float) -> str:

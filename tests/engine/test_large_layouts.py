@@ -146,7 +146,7 @@ def test_rechunk_keeps_what_xarray_sees(tmp_path, zarr_format):
     }
     dataset.assign_attrs(title="t").to_zarr(tmp_path / "in.zarr", zarr_format=zarr_format, encoding=encoding)
     options = {"chunks": {"time": -1, "y": 64, "x": 50}, "codec": "lz4", "host_memory": "6MiB"}
-    out = headrace.rechunk(tmp_path / "in.zarr", tmp_path / "out.zarr", **options)
+    headrace.rechunk(tmp_path / "in.zarr", out := tmp_path / "out.zarr", **options)
     before, copied = xr.open_zarr(tmp_path / "in.zarr", chunks=None), xr.open_zarr(out, chunks=None)
     assert copied["v"].encoding["chunks"] == copied["packed"].encoding["chunks"] == (20, 64, 50)
     assert copied.attrs["title"] == "t"
@@ -157,7 +157,8 @@ def test_rechunk_keeps_what_xarray_sees(tmp_path, zarr_format):
 def test_rechunk_keeps_a_bare_array_bare_and_leaves_nothing_when_it_fails(tmp_path):
     values = noise((600, 600))
     store = write_array(tmp_path / "in.zarr", values, (100, 600))
-    copied = zarr.open_array(headrace.rechunk(store, tmp_path / "out.zarr", chunks={1: 128}))
+    assert headrace.rechunk(store, tmp_path / "out.zarr", chunks={1: 128})["chunks"] == {"data": [100, 128]}
+    copied = zarr.open_array(tmp_path / "out.zarr")
     assert copied.chunks == (100, 128)
     np.testing.assert_array_equal(copied[...], values)
 

@@ -39,12 +39,12 @@ def rechunk(
     overwrite: bool = False,
     progress: Progress | None = None,
     host_memory: str | int | None = None,
-) -> Path:
+) -> dict[str, Any]:
     """Copy a store to `out` as Zarr v3, with the same values, packing and coordinates.
 
     `chunks` gives lengths by dimension name or axis number, with -1 for the whole dimension; the others keep
     theirs. `codec` is `zstd`, `lz4` or `none`. `variables` limits the copy to those and their coordinates.
-    The copy appears only when it is whole.
+    The copy appears only when it is whole. Returns each array's `chunks`, the `codec` and any `warnings`.
     """
     source, out = open_source(store), Path(out).expanduser().absolute()
     compressors(codec)
@@ -56,7 +56,8 @@ def rechunk(
     chunker = _chunker({str(dim): length for dim, length in (chunks or {}).items()}, chosen)
     with new_store(out, overwrite=overwrite) as folder:
         copy_store(source, chosen, folder, chunker, codec, progress, host_memory)
-    return out
+    shapes = {variable.name: list(chunker(variable)) for variable in chosen}
+    return {"chunks": shapes, "codec": codec, "warnings": source.warnings}
 
 
 def copy_store(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.devices.interface import Device, Mark, Slab, Stream
+from headrace.devices.nvtx import ranged
 from headrace.workload import Array
 
 Item = TypeVar("Item")
@@ -38,6 +39,7 @@ class Port:
             uploaded.wait()
         return slab, time.perf_counter() - start
 
+    @ranged("upload")
     def upload(self, target: Array, offset: int, count: int) -> tuple[Mark, Mark]:
         """Send the start of the slab that `next_slab` last gave."""
         slab, start = self._slabs[-1][0], self.stream.mark()
@@ -46,6 +48,7 @@ class Port:
         self._slabs[-1] = slab, end
         return start, end
 
+    @ranged("download")
     def download(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
         """Host copies of contiguous arrays. Small ones share a slab and one wait."""
         if self.device.shares_host_memory:

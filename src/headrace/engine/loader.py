@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from headrace import pieces
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Mark
+from headrace.devices.nvtx import ranged
 from headrace.engine.crew import Crew, Port, open_port
 from headrace.engine.feeds import Indexes, Region, chunk_table
 from headrace.engine.passes import Pass
@@ -170,6 +171,7 @@ class Loader:
         _record_groups(groups, record, read - start, time.perf_counter() - read)
         return groups
 
+    @ranged("read")
     def _read_group(self, port: Port, item: tuple[_Fetch, slice]) -> _Group:
         fetch, own = item
         chunks, slot_bytes = fetch.chunks[own], self._slot_bytes(fetch.reader)
@@ -186,6 +188,7 @@ class Loader:
         upload = None if in_place else port.upload(target, offset, size)
         return _Group(fetch, own.start, fetched, port.number, start, end, waited, upload)
 
+    @ranged("decode")
     def _decode(self, lane: Lane, fetch: _Fetch, groups: list[_Group], record: Record) -> None:
         begun, chunk_bytes = time.perf_counter(), fetch.reader.format.chunk_bytes
         decode = functools.partial(self._device.decode, _joined(fetch, groups), fetch.decoded, lane.buffer)

@@ -15,6 +15,8 @@ from pathlib import Path
 from threadpoolctl import ThreadpoolController
 
 from headrace.devices.interface import Device
+from headrace.devices.nvml import read_gpu
+from headrace.devices.nvtx import ranged
 from headrace.engine.computing import Key, compute_member
 from headrace.engine.crew import Crew, Port, open_port, start_thread
 from headrace.engine.feeds import Region
@@ -182,15 +184,15 @@ class Engine:
         else:
             self._committers.submit(self._commit, part)
 
+    @ranged("commit")
     def _commit(self, part: _Part) -> None:
         try:
             start, record = time.perf_counter(), part.tally.record
             part.tally.commit(self._markers, part.index)
             record.span("commit", f"commit {threading.current_thread().name[-1]}", start, time.perf_counter())
             with self.device.bound():
-                report = PartReport(
-                    part.index, _process_name(), self.device.label, record, self.device.used_bytes()
-                )
+                used = self.device.used_bytes(), read_gpu(self.device.label)
+            report = PartReport(part.index, _process_name(), self.device.label, record, *used)
         except BaseException as error:
             part.future.set_exception(error)
         else:
@@ -217,6 +219,7 @@ class Engine:
         record.samples.append(dict(record.seconds))
         return Outcome(on_host, loaded.stamps, folders, record)
 
+    @ranged("compute")
     def _compute(
         self, lane: Lane, loaded: Loaded, region: Region, record: Record
     ) -> dict[Key, tuple[Array, ...]]:
@@ -265,6 +268,7 @@ class Engine:
             record.held_seconds[stage] += (time.perf_counter() - begun) * share / sum(seconds.values())
         return folders
 
+    @ranged("write")
     def _write_object(self, port: Port, item: _Object) -> tuple[str, Path, int, float, float, float]:
         writer, place, values = item
         start = time.perf_counter()
