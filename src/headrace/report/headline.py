@@ -44,6 +44,7 @@ class Headline:
     command_purpose: str
     command: str
     figures: list[Figure]
+    footnote: str
     advice: list[Advice]
     warnings: list[str]
 
@@ -66,6 +67,7 @@ def headline(folder: Folder, price_per_hour: float | None = None) -> Headline:
         command_purpose=purpose,
         command=command,
         figures=_figures(folder, price_per_hour) if card["status"] == "complete" else [],
+        footnote=_footnote(folder),
         advice=[_advice(entry) for entry in _ranked_advice(folder)],
         warnings=_warnings(folder),
     )
@@ -108,7 +110,14 @@ def _figures(folder: Folder, price_per_hour: float | None) -> list[Figure]:
     figures = _run_figures(folder.run, prediction) if ran else _sweep_figures(sweep)
     if sweep.get("speedup"):
         serial = format_rate(sweep["baseline"]["bytes_per_second"])
-        figures.insert(1, Figure("Speed-up", factor(sweep["speedup"]), f"over one step at a time ({serial})"))
+        figures.insert(
+            1,
+            Figure(
+                "Speed-up when tuned" if ran else "Speed-up",
+                factor(sweep["speedup"]),
+                f"over serial, {serial}",
+            ),
+        )
     price = prediction.get("price_per_hour") if price_per_hour is None else price_per_hour
     if price is not None:
         cost = _money((folder.run if ran else prediction)["seconds"] / 3600 * price)
@@ -118,8 +127,13 @@ def _figures(folder: Folder, price_per_hour: float | None) -> list[Figure]:
     return figures
 
 
+def _footnote(folder: Folder) -> str:
+    predicts = folder.latest is folder.tuned
+    return f"About the prediction: {folder.tuned['prediction']['basis']}" if predicts else ""
+
+
 def _run_figures(run: Json, prediction: Json) -> list[Figure]:
-    notes = [f"predicted {format_seconds(prediction['seconds'])}"] if prediction else []
+    notes = [f"{format_seconds(prediction['seconds'])} predicted when tuned"] if prediction else []
     if run["parts_resumed"]:
         notes = [f"{run['parts_resumed']:,} of {counted(run['parts_total'], 'part')} were done earlier"]
     return [
@@ -132,7 +146,7 @@ def _run_figures(run: Json, prediction: Json) -> list[Figure]:
 
 def _sweep_figures(sweep: Json) -> list[Figure]:
     prediction, spread = sweep["prediction"], sweep.get("spread")
-    repeats = "timed once" if spread is None else f"varies by {percent(spread)} between repeats"
+    repeats = "timed once" if spread is None else f"± {percent(spread)} between repeats"
     whole = f"for all {format_bytes(prediction['input_bytes'])}"
     return [
         Figure("Best throughput", format_rate(sweep["bytes_per_second"]), repeats),

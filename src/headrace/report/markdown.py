@@ -16,6 +16,7 @@ _BEST_TRIALS = 5
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # An underscore inside a word, and a sign that does not open a line, mean nothing in Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
+_NUMBERED = re.compile(r"^(\d+)(?=[.)]( |$))")
 
 
 def summary(out: str | Path, price_per_hour: float | None = None, *, warnings: bool = True) -> str:
@@ -32,6 +33,7 @@ def _blocks(folder: Folder, price_per_hour: float | None, warnings: bool) -> Ite
     if folder.latest is folder.run:
         figures.append(f"- Settings: {_text(settings_in_words(folder.run['settings']))}")
     yield "\n".join([*figures, f"- Machine: {_text(top.context[0])}"])
+    yield _text(top.footnote)
     yield top.command and f"{top.command_purpose}:\n\n{_fenced(top.command, 'sh')}"
     if folder.measured:
         yield _table(step_table(folder.measured))
@@ -65,7 +67,8 @@ def _printable(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", re.sub(r"\s+", " ", _printable(text)))
+    escaped = _MARKUP.sub(r"\\\g<0>", re.sub(r"\s+", " ", _printable(text)))
+    return _NUMBERED.sub(r"\1\\", escaped)
 
 
 def _prose(text: str) -> str:

@@ -10,9 +10,11 @@ for (const block of document.querySelectorAll(".command")) {
   };
 }
 
-for (const chart of document.querySelectorAll(".chart")) {
+const charts = embedded("charts");
+for (const [place, chart] of document.querySelectorAll(".chart").entries()) {
+  await new Promise((resume) => setTimeout(resume)); // The page stays alive to scrolling meanwhile.
   try {
-    await drawers[chart.dataset.kind](chart, JSON.parse(chart.firstElementChild.textContent));
+    await drawers[chart.dataset.kind](chart, charts[place]);
   } catch (error) {
     add(chart, "p", { textContent: `This chart cannot be drawn: ${error.message}` });
     console.error(error);

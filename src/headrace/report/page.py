@@ -5,6 +5,7 @@ Text is rendered here, so it shows without scripts. Charts are drawn in the brow
 
 import functools
 import importlib.util
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,9 +46,20 @@ def write_report(out: str | Path, price_per_hour: float | None = None, *, thorou
     """
     folder = Folder.open(out)
     top, trace = headline(folder, price_per_hour), _trace(folder)
-    text = _template().render(top=top, sections=_sections(folder, bool(trace), thorough))
-    data = [b'<script type="application/json" id="trace">', trace, b"</script>\n"]
-    return replace_file(folder.path / PAGE, [text.encode(errors="replace"), *data, _scripts()])
+    sections = _sections(folder, bool(trace), thorough)
+    charts = [panel.chart for section in sections for panel in section.panels if panel.chart]
+    text = _template().render(top=top, sections=sections).encode(errors="replace")
+    data = [*_embedded(b"charts", json.dumps(charts).encode()), *_embedded(b"trace", trace)]
+    return replace_file(folder.path / PAGE, [text, *data, _scripts()])
+
+
+def _embedded(name: bytes, content: bytes) -> list[bytes]:
+    """JSON as an element, with no `<` left in it that could end the element."""
+    return [
+        b'<script type="application/json" id="%b">' % name,
+        content.replace(b"<", b"\\u003c"),
+        b"</script>\n",
+    ]
 
 
 def _sections(folder: Folder, traced: bool, thorough: bool) -> list[Section]:
@@ -69,9 +81,9 @@ def _sections(folder: Folder, traced: bool, thorough: bool) -> list[Section]:
 
 
 def _trace(folder: Folder) -> bytes:
-    """The file as it is, since parsing it would take longer than all the rest. No `<` is left to end a script."""
+    """The file as it is, since parsing it would take longer than all the rest."""
     try:
-        return (folder.path / TRACE).read_bytes().replace(b"<", b"\\u003c")
+        return (folder.path / TRACE).read_bytes()
     except OSError:
         return b""
 

@@ -3,6 +3,7 @@
 /** By kind: a function of the chart's element and its embedded JSON. */
 const drawers = {};
 
+const embedded = (name) => JSON.parse(document.getElementById(name).textContent);
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 /** Plotly reads a subset of HTML in its labels, so text from a user must pass through this. */
@@ -42,11 +43,12 @@ function offer(parent, label, names, show) {
 
 function axis(title, more = {}) {
   return {
-    title: { text: literal(title), standoff: 8 },
+    title: { text: literal(title), standoff: 8, font: { size: 12.5 } },
     automargin: true,
     gridcolor: style("rule"),
     linecolor: style("rule"),
     zeroline: false,
+    ticklabelstandoff: 4,
     exponentformat: "power",
     minexponent: 7,
     ...more,

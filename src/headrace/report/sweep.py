@@ -13,6 +13,7 @@ from headrace.errors import InputError
 from headrace.report.blocks import Bar, Column, Panel, Table, counted, known, settings_in_words, tabulate
 from headrace.report.folder import Folder, Json
 from headrace.report.headline import job_title, machine_name
+from headrace.settings import TUNED
 from headrace.units import format_bytes, format_rate, format_seconds
 
 TRIALS = "trials.parquet"
@@ -151,10 +152,9 @@ def sweep_panels(folder: Folder, trials: list[Json]) -> Iterator[Panel]:
 
 
 def _chosen(sweep: Json, trials: list[Json]) -> Point | None:
-    confirmed = [
-        Point.of(trial) for trial in trials if trial["phase"] == "confirm" and trial["status"] == "ok"
-    ]
-    return confirmed[-1] if confirmed and sweep.get("best") else None
+    best = sweep.get("best") or {}
+    own = (trial for trial in trials if all(str(trial[name]) == str(best.get(name)) for name in TUNED))
+    return next(map(Point.of, own), None)
 
 
 def _fastest(points: Iterable[Repeats], key: Callable[[Point], Any]) -> list[Repeats]:
@@ -203,11 +203,16 @@ def _heat_map(points: list[Repeats]) -> Panel:
 
 def _gains(sweep: Json) -> Panel:
     chosen = {"settings": sweep["best"], "bytes_per_second": sweep["bytes_per_second"]}
-    sides = {"One step at a time": sweep.get("baseline"), "Untuned": sweep.get("default"), "Tuned": chosen}
+    sides = {"Serial": sweep.get("baseline"), "Untuned": sweep.get("default"), "Tuned": chosen}
     timed = {label: side for label, side in sides.items() if side}
     bars = [
         Bar(label, side["bytes_per_second"], format_rate(side["bytes_per_second"]), marked=side is chosen)
         for label, side in timed.items()
     ]
     facts = {label: settings_in_words(side["settings"]) for label, side in timed.items()}
-    return Panel("What tuning gains", sweep["prediction"]["basis"], bars=bars, facts=facts)
+    return Panel(
+        "What tuning gains",
+        "Serial loads and computes in turn, as a plain loop would.",
+        bars=bars,
+        facts=facts,
+    )

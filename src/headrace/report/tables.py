@@ -57,7 +57,7 @@ def extremes(values: NDArray[Any], bucket: int) -> NDArray[np.intp]:
 
 def _line(name: str, footers: dict[Path, Any], rows: int, chart: Json, limit_rows: int) -> Panel:
     bucket, read_rows = math.ceil(rows / _BUCKETS), 0
-    xs, ys, bands = [], [], []
+    xs, ys, bands = [], [], list[list[float]]()
     for path, footer in footers.items():
         with pq.ParquetFile(path, metadata=footer) as file:
             for group in range(footer.num_row_groups):

@@ -3,7 +3,7 @@
 /** Each worker with its name and tracks, and each track with its name and spans. */
 function readTrace() {
   const [workers, tracks] = [new Map(), new Map()];
-  for (const event of JSON.parse(document.getElementById("trace").textContent).traceEvents) {
+  for (const event of embedded("trace").traceEvents) {
     if (event.ph === "X") tracks.get(event.tid).spans.push(event);
     else if (event.name === "process_name") workers.set(event.pid, { name: event.args.name, tracks: [] });
     else if (event.name === "thread_name") {
@@ -54,7 +54,6 @@ drawers.timeline = (chart, { stages }) => {
       tickvals: [...tracks.keys()],
       ticktext: tracks.map((track) => literal(track.name)),
       tickfont: { size: Math.min(12, rowPixels - 3) },
-      ticklabelstandoff: 6,
       range: [tracks.length - 0.5, -0.5],
       fixedrange: true,
       showgrid: false,

@@ -21,18 +21,17 @@ def write_trace(out: str | Path, spans: Mapping[str, Sequence[Span]]) -> Path:
     origin = min((min(map(_START, own)) for own in spans.values() if own), default=0.0)
     events, thread = [], len(spans)  # Perfetto wants every thread's number to be unlike any other number.
     for process, (worker, own) in enumerate(spans.items(), 1):
-        events.append(_about("process_name", process, 0, name=worker))
+        events.append(_about("process_name", process, 0, worker))
         for track, on_track in _tracks(own):
             thread += 1
-            events.append(_about("thread_name", process, thread, name=track))
-            events.append(_about("thread_sort_index", process, thread, sort_index=thread))
+            events.append(_about("thread_name", process, thread, track))
             events += _slices(on_track, f'"ph":"X","pid":{process},"tid":{thread}', origin)
     head = f'{{"displayTimeUnit":"ms","otherData":{{"unix_seconds":{origin!r}}},"traceEvents":[\n'
     return replace_file(Path(out) / TRACE, [head.encode(), ",\n".join(events).encode(), b"\n]}\n"])
 
 
-def _about(kind: str, process: int, thread: int, **args: str | int) -> str:
-    return json.dumps({"name": kind, "ph": "M", "pid": process, "tid": thread, "args": args})
+def _about(kind: str, process: int, thread: int, name: str) -> str:
+    return json.dumps({"name": kind, "ph": "M", "pid": process, "tid": thread, "args": {"name": name}})
 
 
 def _tracks(spans: Sequence[Span]) -> list[tuple[str, list[Span]]]:
@@ -49,7 +48,7 @@ def _tracks(spans: Sequence[Span]) -> list[tuple[str, list[Span]]]:
 
 
 def _slices(spans: list[Span], where: str, origin: float) -> Iterator[str]:
-    """Formatted by hand, which takes a third of the time of `json.dumps`."""
+    """Formatted by hand, because every run waits for this and `json.dumps` is slower."""
     heads = {stage: f'{{"name":{json.dumps(stage)},{where}' for stage in {span.stage for span in spans}}
     free_us = 0
     for stage, _, start, end, part, batch, size_bytes in sorted(spans, key=_START):
