@@ -17,6 +17,7 @@ from headrace.engine.preparation import Prepared, plan_job, prepare
 from headrace.engine.record import Span
 from headrace.engine.workers import Dispatch, Workers
 from headrace.job import Job, Workloads, make_job
+from headrace.report import write_report, write_trace
 
 
 def run(
@@ -71,7 +72,14 @@ class Run:
         return Result(self._attempt.ledger.out, self._attempt.gather())
 
     def report(self, price_per_hour: float | None = None) -> None:
-        """Write `trace.json` and `report.html`."""
+        """Write `trace.json` and `report.html`. A run that found nothing to do keeps the earlier trace."""
+        out, spans = self._attempt.ledger.out, defaultdict[str, list[Span]](list)
+        for metrics in self._attempt.metrics.values():
+            for name, worker in metrics.workers.items():
+                spans[f"{worker.device} {name}"] += worker.record.spans
+        if spans:
+            write_trace(out, dict(sorted(spans.items())))
+        write_report(out, price_per_hour)
 
 
 @contextmanager

@@ -4,11 +4,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import json
 import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -122,13 +124,15 @@ class Cluster:
 
     async def _connect(self, client: Callable[..., Any], address: str, security: Any) -> None:
         try:
+            if "://" not in address and Path(address).is_file():  # From `dask scheduler --scheduler-file`.
+                address = json.loads(Path(address).read_bytes())["address"]
             self.client = await client(
                 address, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS, security=security
             )
-        except (OSError, ValueError, TypeError, ImportError) as error:
+        except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
             raise InputError(
                 f"Cannot reach {self.name} ({error}). Give --scheduler the address that `dask scheduler` prints, "
-                "like tcp://HOST:8786."
+                "like tcp://HOST:8786, or its --scheduler-file."
             ) from error
 
     async def _disconnect(self) -> None:
