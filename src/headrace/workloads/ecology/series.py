@@ -65,9 +65,7 @@ class SeriesWorkload(Workload):
 
     def _keep(self, source: Source, mask: Variable, decoded: np.dtype[Any] | None) -> NDArray[Any]:
         dtype = mask.dtype if decoded is None else decoded
-        with np.errstate(invalid="ignore"):
-            keep = np.array(self.keep).astype(dtype)
-        if dtype.kind != "f" and keep.tolist() != list(self.keep):
+        if dtype.kind != "f" and not all(_holds(dtype, value) for value in self.keep):
             raise InputError(
                 f"keep is {list(self.keep)}, but {mask.name!r} holds {dtype}. List values that the mask can hold."
             )
@@ -75,7 +73,12 @@ class SeriesWorkload(Workload):
             source.warn(
                 f"{mask.name!r} declares {sorted(marked)} as missing, but keep lists it, so it is kept."
             )
-        return keep
+        return np.array(self.keep, dtype)
+
+
+def _holds(dtype: np.dtype[Any], value: float) -> bool:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)
 
 
 def _mask_type(mask: Variable) -> np.dtype[Any] | None:
