@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from headrace.api.run import run as run
     from headrace.api.tune import Tuning as Tuning
     from headrace.api.tune import tune as tune
+    from headrace.api.verify import verify as verify
     from headrace.errors import HeadraceError as HeadraceError
     from headrace.errors import InputError as InputError
     from headrace.kernels import CudaSource as CudaSource
@@ -63,6 +64,7 @@ _HOMES = {
     "rechunk": "api.rechunk",
     "run": "api.run",
     "tune": "api.tune",
+    "verify": "api.verify",
 }
 __all__ = list(_HOMES)
 

@@ -125,6 +125,7 @@ def _input(step: Step, variable: Variable, schedule: Schedule) -> Card:
         "codecs": list(form.codecs),
         "route": "device" if on_device else "host" if form.direct else "zarr-python",
         "route_reason": form.reason or schedule.decode_reason,
+        "decodable_on_device": bool(form.device_kinds),
         "checksummed": form.checksummed,
         **({"caution": _UNCHECKED} if on_device and not form.checksummed else {}),
     }

@@ -102,7 +102,7 @@ def _of_loading(bottleneck: str, card: Mapping[str, Any]) -> Iterator[tuple[str,
         )
     if bottleneck != "decode" and raw:
         yield "codec", f"A store compressed with zstd or LZ4 has fewer bytes to move. {rewrite}"
-    elif bottleneck == "decode" and main["route"] == "host" and not _on_cpu(card):
+    elif bottleneck == "decode" and not main["decodable_on_device"] and not _on_cpu(card):
         yield "codec", f"The GPU decodes zstd and LZ4 faster, but not here: {main['route_reason']}. {rewrite}"
     elif bottleneck == "decode" and any("lz4" in codec for codec in main["codecs"]):
         yield "codec", f"An uncompressed store needs no decoding, but takes more space. {rewrite}"

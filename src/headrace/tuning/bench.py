@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from headrace.engine.metrics import describe_metrics
 from headrace.errors import BudgetError, DeviceMemoryError, WorkloadError
 from headrace.tuning.clock import Clock
@@ -16,8 +18,8 @@ from headrace.tuning.trials import Phase, Point, Trial
 
 LONGEST_TRIAL_SHARE = 0.2
 """Of the budget, for a point that the user did not list."""
-_SEARCH_SHARE = 0.75
-"""The rest is for the baseline and the diagnosis."""
+_LATER_TRIALS, _LATER_SHARES = 10, (0.2, 0.45)
+"""The baseline and the diagnosis cost about this many trials, and are left that much within these shares."""
 _CONFIRMING_LENGTHS = 3
 _KEPT_LAPS = 6
 _DETAILS = {"slow": "it was far behind the leader", "late": "the budget ran out"}
@@ -46,13 +48,16 @@ class LiveBench:
         self.trials = list(earlier)
         self.laps: dict[Point, Lap] = {}
         """The latest of the fastest points."""
-        self.search_seconds = _SEARCH_SHARE * clock.budget_seconds
+        self.later_shares = _LATER_SHARES
         self._unused = [trial for trial in earlier if trial.phase in ("search", "repeat")]
         self._likely_rate, self._on_trial = likely_rate, on_trial
         self._reference = Reference(self.sample)
 
     def spent_share(self) -> float:
-        return self.clock.spent_seconds / self.search_seconds
+        budget_seconds = self.clock.budget_seconds
+        costs = [trial.cost_seconds for trial in self.trials if trial.status == "ok"]
+        later_share = np.clip(_LATER_TRIALS * np.median(costs or 0) / budget_seconds, *self.later_shares)
+        return float(self.clock.spent_seconds / (budget_seconds * (1 - later_share)))
 
     def measure(self, point: Point, phase: Phase, reason: str, floor: float = 0.0) -> Trial | None:
         if known := next((t for t in self._unused if (t.point, t.phase) == (point, phase)), None):

@@ -1,6 +1,7 @@
 """How far one set of values lies from another."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ class Errors:
     def ok(self) -> bool:
         return not self.first_fault
 
-    def add(self, found: NDArray[Any], expected: NDArray[Any], origin: tuple[int, ...] = ()) -> None:
+    def add(self, found: NDArray[Any], expected: NDArray[Any], origin: Sequence[int] = ()) -> None:
         """`origin` is the place of the block's first value, for the message."""
         found, expected = np.atleast_1d(found, expected)
         self.values += expected.size

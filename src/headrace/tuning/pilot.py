@@ -1,5 +1,6 @@
 """A sweep's start-up: workers start, code compiles, and a few small batches tell roughly how fast the job is."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,7 @@ class Pilot:
     staging_seconds: float
 
 
-def fly(rig: Rig, space: StepSpace) -> Pilot:
+def fly(rig: Rig, space: StepSpace, budget_seconds: float = math.inf) -> Pilot:
     """Also tells the rig how to leave the page cache."""
     staging_seconds = sum(_stage(rig, step) for step in rig.prepared.steps if step.stages_a_copy)
     cached_share = pagecache.cached_share(pagecache.scattered_files(space.step))
@@ -44,13 +45,18 @@ def fly(rig: Rig, space: StepSpace) -> Pilot:
     cache = _cache(rig, space, point, cached_share, laps[point])
     rig.uncached = cache == "uncached"
     lap = _wave(rig, space, point, size, 1)
-
-    least_seconds = lap.active_seconds * min(WAVES + 1, 1 + lap.job_bytes / lap.input_bytes)
+    if lap.active_seconds < budget_seconds < _least_seconds(lap):  # One slow wave must not refuse a sweep.
+        lap = min(lap, _wave(rig, space, point, size, 1), key=_least_seconds)
+    least_seconds = _least_seconds(lap)
     with suppress(DeviceMemoryError):
         while lap.active_seconds < _TELLING_SECONDS and size < space.schedule(point).batch_bytes:
             size = max(size, lap.input_bytes / lap.batches) * _GROWTH
             lap = _wave(rig, space, point, size, 2)
     return Pilot(lap.input_bytes / lap.active_seconds, least_seconds, cache, staging_seconds)
+
+
+def _least_seconds(wave: Lap) -> float:
+    return wave.active_seconds * (1 + min(WAVES, wave.job_bytes / wave.input_bytes))
 
 
 def _wave(rig: Rig, space: StepSpace, point: Point, size_bytes: float, times: int) -> Lap:

@@ -81,7 +81,7 @@ class _Tuner:
         space = StepSpace(timed_step(prepared), prepared.machine, sweep.job.settings, sweep.lists)
         workers.start(prepared.machine, max(space.worker_counts()))
         rig = Rig(prepared, workers)
-        self.pilot = fly(rig, space)
+        self.pilot = fly(rig, space, sweep.budget_seconds)
         if self.pilot.least_trial_seconds > sweep.budget_seconds:
             raise self._too_short()
         self.bench = self._bench(rig, space, self.pilot)

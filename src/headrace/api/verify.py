@@ -1,0 +1,177 @@
+"""Checking a finished run against a plain recomputation on the CPU."""
+
+import functools
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from headrace.api.result import Result
+from headrace.devices.machine import find_machine
+from headrace.engine.budget import budget_of
+from headrace.engine.identity import differences
+from headrace.engine.layout import Layout, choose_layout
+from headrace.engine.ledger import FORMAT, Ledger
+from headrace.engine.passes import Member, earlier_name
+from headrace.engine.preparation import Planned, plan_job
+from headrace.engine.steps import Step
+from headrace.errors import InputError
+from headrace.job import Workloads, make_job
+from headrace.settings import Settings
+from headrace.tuning.audit import Audit
+from headrace.tuning.plain import can_widen
+from headrace.tuning.sweep import input_bytes
+from headrace.units import MiB, parse_bytes
+
+_SAMPLE_BYTES, _SAMPLE_CORE_SECONDS = 512 * MiB, 30
+_ROUNDING = "It differs from a float64 computation, but agrees with one in the workload's own float type."
+
+
+@dataclass(frozen=True)
+class Verification:
+    out: Path
+    card: dict[str, Any] = field(repr=False)
+    """For each workload's outputs: the L2, largest and relative errors, and the counts of wrong values and NaN."""
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.card["ok"])
+
+    def summary(self) -> str:
+        lines = []
+        for workload in self.card["workloads"]:
+            verdict = "agrees with" if workload["ok"] else "DIFFERS from"
+            share = f"{workload['recomputed_share']:.1%}".replace(".0%", "%")
+            lines.append(
+                f"{workload['name']} {verdict} the CPU, which recomputed {share} of it. {workload['note']}"
+            )
+            lines += [_line(name, errors) for name, errors in workload["outputs"].items()]
+        if not self.ok:
+            lines.append(
+                "If the store has changed since the run, that is why. Run the job again with --overwrite."
+            )
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def verify(
+    out: str | Path,
+    *,
+    sample: str | int | None = None,
+    workload: Workloads | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Verification:
+    """Recompute a finished run on the CPU in float64, and compare within each workload's tolerance.
+
+    `sample` is how much input to recompute, like "2GiB", or "all"; by default up to 512 MiB, and less of a slow
+    workload. `workload` is for one that cannot be loaded by the name in the run card. Nothing is written.
+    """
+    result = Result.open(out)
+    if (status := result.card["status"]) != "complete":
+        raise InputError(f"The run in {result.out} is {status}. Run the same job again to finish it.")
+    planned = _plan_again(result, workload)
+    steps = list(_steps(planned))
+    shares = {step.name: min(_sample_bytes(sample, step) / input_bytes(step), 1) for step in steps}
+    total, done = sum(shares[step.name] * input_bytes(step) * len(step.work.members) for step in steps), 0.0
+
+    def advance(size_bytes: int, share: float) -> None:
+        nonlocal done
+        done += share * size_bytes
+        if progress:
+            progress(round(min(done, total)), round(total))
+
+    earlier: dict[str, Mapping[str, Any]] = {}
+    findings, seed = [], secrets.randbits(32)  # Each call looks at other places.
+    for step in steps:
+        for member in step.work.members:
+            tell = functools.partial(advance, input_bytes(step))
+            member = _with_constants(member, earlier.get(earlier_name(member), {}))
+            audit = functools.partial(
+                Audit, step, member, planned.source, shares[step.name], seed, advance=tell
+            )
+            if member.final:
+                findings.append(_finding(member, audit, result.out))
+            else:
+                earlier[member.name] = audit(widen=False).finished_columns()
+    advance(1, total)
+    return Verification(
+        result.out, {"format": FORMAT, "ok": all(f["ok"] for f in findings), "workloads": findings}
+    )
+
+
+def _finding(member: Member, make_audit: Callable[..., Audit], out: Path) -> dict[str, Any]:
+    """A threshold or a long sum in float32 may rightly differ from float64, so that gets a second look."""
+
+    def passes(audit: Audit) -> bool:
+        audit.compare(out)
+        return all(errors.ok for errors in audit.errors.values())
+
+    audit, note = make_audit(widen=True), ""
+    if not (ok := passes(audit)) and can_widen(member) and (ok := passes(narrow := make_audit(widen=False))):
+        audit, note = narrow, _ROUNDING
+    return {
+        "name": member.name,
+        "ok": ok,
+        "note": note,
+        "recomputed_share": min(round(audit.recomputed_share, 9), 1.0),
+        "outputs": {name: errors.describe() for name, errors in audit.errors.items()},
+    }
+
+
+def _plan_again(result: Result, workload: Workloads | None) -> Planned:
+    card = result.card
+    params = {
+        f"{own['name']}.{name}": own["params"][name] for own in card["workloads"] for name in own["given"]
+    }
+    named = [own["reference"] for own in card["workloads"]]
+    try:
+        job = make_job(workload or named, card["store"], result.out, {} if workload else params)
+    except InputError as error:
+        raise InputError(
+            f"{error} From Python, give the run's workload as verify(out, workload=...)."
+        ) from error
+    planned, manifest = plan_job(job), Ledger(result.out).manifest()
+    before = (
+        {key: value for key, value in manifest.identity.items() if key != "the workloads"} if manifest else {}
+    )
+    if {own.name for own in job.workloads} != {own["name"] for own in card["workloads"]}:
+        raise InputError(f"The run in {result.out} is of {', '.join(named)}. Give those workloads, or none.")
+    if changes := differences(before, planned.identity):
+        raise InputError(
+            f"The job has changed since its run: {'; '.join(changes[:5])}. Run it again with --overwrite."
+        )
+    return planned
+
+
+def _steps(planned: Planned) -> Iterator[Step]:
+    """In the run's own parts, but reading the store itself where the run read a staged copy."""
+    ledger = Ledger(planned.job.out)
+    decisions = manifest.decisions if (manifest := ledger.manifest()) else {}
+    for work in planned.passes:
+        if work.name in decisions:
+            yield Step(work, Layout.from_json(decisions[work.name]), {}, ledger.folder)
+        else:
+            layout = choose_layout(work, budget_of(find_machine("cpu"), Settings()), None)
+            yield Step(work, layout, {}, ledger.folder / "absent")
+
+
+def _with_constants(member: Member, columns: Mapping[str, Any]) -> Member:
+    constants = {name: columns.get(name, value) for name, value in member.plan.constants.items()}
+    return replace(member, plan=replace(member.plan, constants=constants))
+
+
+def _sample_bytes(sample: str | int | None, step: Step) -> float:
+    if sample is None:
+        return min(_SAMPLE_BYTES, step.work.core_bytes_per_second * _SAMPLE_CORE_SECONDS)
+    try:
+        return input_bytes(step) if sample == "all" else parse_bytes(sample)
+    except ValueError:
+        raise InputError(f"The sample cannot be {sample!r}: write a size like 256MiB, or all.") from None
+
+
+def _line(name: str, errors: Mapping[str, Any]) -> str:
+    line = (
+        f"  {name}: {errors['values']:,} values, L2 error {errors['l2_error']:.3g}, largest {errors['max_error']:.3g}, "
+        f"largest relative {errors['max_relative_error']:.3g}, {errors['nan_mismatches']:,} NaN mismatches"
+    )
+    return line if errors["ok"] else f"{line}, {errors['wrong']:,} wrong; {errors['first_fault']}"
