@@ -137,11 +137,11 @@ def test_no_engine_stays_on_a_worker_after_a_run(apart, store, out):
         eventually(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
 
 
-def test_an_orchestrators_client_and_task_carry_every_part_in_the_callers_context(apart, store, out, notes):
+def test_an_orchestrators_client_carries_every_part_in_the_callers_context(apart, store, out, notes):
     flow, seen = contextvars.ContextVar("flow"), []
 
     class Client(distributed.Client):
-        def submit(self, task, engine, parts, **options):
+        def submit(self, run_parts, engine, parts, **options):
             seen.extend((flow.get(), part) for part in parts)
             return super().submit(task, engine, parts, **options)
 
@@ -149,7 +149,7 @@ def test_an_orchestrators_client_and_task_carry_every_part_in_the_callers_contex
         Path(notes, str(parts[0])).touch()
         return worker.run_parts(engine, parts)
 
-    with open_run(make_job(runs.Table(), store, out, settings=on(apart)), Dispatch(Client, task)) as run:
+    with open_run(make_job(runs.Table(), store, out, settings=on(apart)), Dispatch(Client)) as run:
         flow.set("nightly")
         run.stream()
     assert sorted(seen) == [("nightly", part) for part in range(runs.PARTS)]

@@ -5,19 +5,21 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from headrace.api.result import Result
 from headrace.engine.card import Card, describe_job
-from headrace.engine.execution import Attempt, Progress, attempt
+from headrace.engine.execution import Attempt, Progress
 from headrace.engine.ledger import nearest_existing
 from headrace.engine.preparation import Prepared, plan_job, prepare
 from headrace.engine.record import Span
 from headrace.engine.workers import Dispatch, Workers
+from headrace.errors import HeadraceError
 from headrace.job import Job, Workloads, make_job
 from headrace.report import write_report, write_trace
+from headrace.tuning.saved import saved_settings
 
 
 def run(
@@ -86,12 +88,19 @@ class Run:
 def open_run(job: Job, dispatch: Dispatch | None = None) -> Iterator[Run]:
     """Plan a job and claim its folder. However the block ends, the run can be resumed and no worker is left."""
     started = time.perf_counter()
-    with (
-        _unwinding_on_sigterm(),
-        closing(_workers(job, dispatch)) as workers,
-        attempt(_prepared(job, workers), started) as own,
-    ):
-        yield Run(own, workers)
+    with unwinding_on_sigterm(), closing(_workers(job, dispatch)) as workers:
+        own = Attempt(_prepared(job, workers), started)
+        with own.ledger.claim():
+            running = Run(own, workers)
+            try:
+                own.begin()
+                yield running
+            except BaseException as error:
+                workers.close()
+                with suppress(HeadraceError):  # The disk may be full; the card then still says `running`.
+                    if own.abandon(error):
+                        running.report()
+                raise
 
 
 def _workers(job: Job, dispatch: Dispatch | None = None) -> Workers:
@@ -103,11 +112,11 @@ def _workers(job: Job, dispatch: Dispatch | None = None) -> Workers:
 
 def _prepared(job: Job, workers: Workers) -> Prepared:
     planned, machine = plan_job(job), workers.machine()
-    return prepare(planned, machine, None, workers.machine)
+    return prepare(planned, machine, saved_settings(planned, machine), workers.machine)
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def unwinding_on_sigterm() -> Iterator[None]:
     """Where SIGTERM would end the process on the spot, it first lets the run stop and say so in its card."""
 
     def stop(number: int, frame: object) -> None:

@@ -1,10 +1,10 @@
-"""One attempt at a prepared job: claim the folder, stream the parts that are missing, gather the results."""
+"""One attempt at a prepared job: stream the parts that are missing, gather the results."""
 
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -19,8 +19,9 @@ from headrace.engine.parts import Markers
 from headrace.engine.preparation import Prepared, result_names
 from headrace.engine.record import PartReport
 from headrace.engine.steps import Step
+from headrace.engine.verdict import judge
 from headrace.engine.workers import Workers
-from headrace.errors import DeviceFaultError, DeviceMemoryError, HeadraceError, InputError
+from headrace.errors import DeviceFaultError, DeviceMemoryError, InputError
 from headrace.outputs import Tiles
 from headrace.storage.durable import sync, write_text, writing
 from headrace.units import format_bytes
@@ -30,7 +31,7 @@ Progress = Callable[[int, int], None]
 
 
 class Attempt:
-    """Made by `attempt`, which holds the output folder meanwhile."""
+    """Use it while `ledger.claim()` is held. `started` is when the card's time began, on `time.perf_counter`."""
 
     def __init__(self, prepared: Prepared, started: float) -> None:
         self.prepared, self.ledger = prepared, Ledger(prepared.job.out)
@@ -109,6 +110,17 @@ class Attempt:
         self.ledger.clear_temporaries()
         return self.write_card("complete")
 
+    def abandon(self, error: BaseException) -> bool:
+        """Say in the card why the run stops, and return whether it was under way."""
+        if self.card.get("status") != "running":
+            return False
+        self.ledger.clear_temporaries()
+        if isinstance(error, Exception):
+            self.write_card("failed", error=str(error))
+        else:
+            self.write_card("interrupted", error="")
+        return True
+
     def write_card(self, status: str, **more: Any) -> Card:
         card = {
             **describe_job(self.prepared, self._schedules, self._facts),
@@ -118,7 +130,7 @@ class Attempt:
             **describe_progress(self.metrics, time.perf_counter() - self._started),
             **more,
         }
-        return self._save(card)
+        return self._save(card | judge(card))
 
     def _save(self, card: Card) -> Card:
         write_text(self.ledger.out / CARD, json.dumps(card, indent=1))
@@ -231,20 +243,3 @@ def _emptiness_notice(step: Step) -> str:
         "value. Check that the store was copied whole; a Zarr v2 store with nested folders must also "
         "declare its dimension_separator. --strict makes an absent chunk an error."
     )
-
-
-@contextmanager
-def attempt(prepared: Prepared, started: float | None = None) -> Iterator[Attempt]:
-    """`started`, on the `time.perf_counter` clock, is when the work that the card should count began."""
-    own = Attempt(prepared, started or time.perf_counter())
-    with own.ledger.claim():
-        try:
-            own.begin()
-            yield own
-        except BaseException as error:
-            if own.card.get("status") == "running":
-                with suppress(HeadraceError):  # The disk may be full; the card then still says `running`.
-                    own.ledger.clear_temporaries()
-                    status = "failed" if isinstance(error, Exception) else "interrupted"
-                    own.write_card(status, error=str(error) if status == "failed" else "")
-            raise

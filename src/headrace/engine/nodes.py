@@ -1,6 +1,7 @@
 """The scheduler and the nannies of a local cluster. They listen on loopback, and only to who has the key."""
 
 import asyncio
+import importlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,10 @@ class _Nanny(Nanny):  # type: ignore[misc]
 
 
 async def serve(
-    environments: Sequence[Mapping[str, str]], scratch: str, announce: Callable[[tuple[str, Any]], None]
+    environments: Sequence[Mapping[str, str]],
+    preload: Sequence[str],
+    scratch: str,
+    announce: Callable[[tuple[str, Any]], None],
 ) -> None:
     """A nanny for each environment. A worker is named by its place in the list, also once it is replaced."""
     dask.config.set({**_CONFIG, "temporary-directory": scratch})
@@ -56,6 +60,8 @@ async def serve(
     scheduler = await _Scheduler(port=0, **common)
     announce((scheduler.address, security))
     await asyncio.gather(
+        # The scheduler needs them to unpack a task, and would otherwise import them when the first one waits.
+        *(asyncio.to_thread(importlib.import_module, module) for module in preload),
         *(
             # The run's own budgets bound memory; Dask's limit would only pause or kill a worker.
             _Nanny(
@@ -68,6 +74,6 @@ async def serve(
                 **common,
             )
             for name, env in enumerate(environments)
-        )
+        ),
     )
     await scheduler.finished()

@@ -29,7 +29,12 @@ _START_SECONDS = 180
 _END_SECONDS = 10
 _POLL_SECONDS = 0.2
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_PRELOAD = ("headrace.engine.nodes", "headrace.engine.worker", "headrace.storage.native.workspace")
+_PRELOAD = (
+    "headrace.engine.nodes",
+    "headrace.engine.worker",
+    "headrace.engine.pipeline",
+    "headrace.storage.native.workspace",
+)
 
 ending = threading.Event()
 """Set in the supervisor when no worker may be started any more."""
@@ -49,7 +54,7 @@ class Supervisor:
                 env=_ONE_THREAD | dict(os.environ) | {"PYTHONPATH": path},
                 start_new_session=True,
             )
-            self._line.send((os.getpid(), list(environments), [*_PRELOAD, *preload]))
+            self._line.send((os.getpid(), list(environments), list(preload)))
 
     def contact(self) -> tuple[str, Any]:
         """The scheduler's address, and the `Security` without which it accepts no connection."""
@@ -84,7 +89,7 @@ def main(descriptor: int) -> None:
     try:
         from headrace.engine.nodes import serve  # Imports Dask, while the fork server does so too.
 
-        asyncio.run(serve(environments, scratch, line.send))
+        asyncio.run(serve(environments, preload, scratch, line.send))
     except BaseException:
         if not ending.is_set():
             sys.excepthook(*sys.exc_info())
@@ -97,7 +102,7 @@ def _start_helpers(preload: list[str]) -> None:
     options, sys.warnoptions = sys.warnoptions, ["ignore"]  # Killed workers always leave it work to do.
     multiprocessing.resource_tracker.ensure_running()
     sys.warnoptions = options
-    multiprocessing.set_forkserver_preload(preload)
+    multiprocessing.set_forkserver_preload([*_PRELOAD, *preload])
     multiprocessing.forkserver.ensure_running()
 
 

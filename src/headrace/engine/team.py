@@ -11,7 +11,7 @@ import math
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,7 +43,6 @@ class Placement:
     """By turn, the caller's names for the devices of workers that see only their own."""
     elastic: bool = False
     """Whether workers beyond `count` join in."""
-    task: Callable[..., Any] = run_parts
 
 
 @dataclass(eq=False)
@@ -194,9 +193,7 @@ class Team:
         client, key = self._cluster.client, f"{self._name}-{next(self._numbers)}"
         if client.status != "running":
             raise self._cluster.lost()
-        task = client.submit(
-            self._placement.task, self._name, parts, key=key, workers=[member.address], pure=False
-        )
+        task = client.submit(run_parts, self._name, parts, key=key, workers=[member.address], pure=False)
         try:
             outcomes: list[PartReport | TransientError] = await _unless_gone(member, task)
             return outcomes

@@ -1,4 +1,7 @@
-"""What runs on a Dask worker: a warm engine for each run that uses it, and the task that feeds one."""
+"""What runs on a Dask worker: a warm engine for each run that uses it, and the task that feeds one.
+
+The scheduler imports this module too, when it unpacks a task. So the pipeline is imported only where it is used.
+"""
 
 import asyncio
 import os
@@ -11,15 +14,17 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import headrace
 from headrace.devices.host import allowed_cores
-from headrace.devices.machine import Machine, find_machine, open_device, visible_name
 from headrace.engine.driver import WorkerLostError
-from headrace.engine.pipeline import Engine
 from headrace.engine.record import PartReport
 from headrace.errors import DeviceFaultError, InputError, TransientError, blame
+
+if TYPE_CHECKING:
+    from headrace.devices.machine import Machine
+    from headrace.engine.pipeline import Engine
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
@@ -31,7 +36,7 @@ _APPEAR_SECONDS = 5  # A network file system shows a new folder late.
 class Description:
     """What a worker tells the planner."""
 
-    machine: Machine
+    machine: "Machine"
     """With the one device that this worker will use."""
     host: str
     card: str
@@ -44,7 +49,7 @@ class Description:
 
 @dataclass
 class _Tenant:
-    engine: Engine
+    engine: "Engine"
     used: float
     tasks: int = 0
 
@@ -56,6 +61,8 @@ _faulted = threading.Event()
 
 async def describe(device: str, turn: int, paths: Sequence[str], dask_worker: Any) -> Description:
     """Workers of one host that see several devices take them by `turn`."""
+    from headrace.devices.machine import find_machine, visible_name
+
     for path in paths:
         if not Path(path).exists():
             raise _unseen(path)
@@ -107,6 +114,9 @@ def run_parts(engine: str, parts: Sequence[int]) -> list[PartReport | TransientE
 
 
 def _start(name: str, device: str, turn: int, folders: Sequence[str], work: bytes) -> None:
+    from headrace.devices.machine import find_machine, open_device
+    from headrace.engine.pipeline import Engine
+
     sys.path += [folder for folder in folders if folder not in sys.path]
     try:
         step, schedule, settings = pickle.loads(work)

@@ -5,7 +5,7 @@ Dask is imported only when a cluster is needed, because it takes longer to impor
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from headrace.devices.machine import Machine, find_machine, open_device, worker_environment
@@ -26,9 +26,8 @@ class Dispatch:
     """How an orchestrator makes the tasks that go to Dask workers tasks of its own."""
 
     client: Callable[..., Any]
-    """A subclass of `distributed.Client`, or a function that makes one."""
-    task: Callable[..., Any]
-    """Given to that client's `submit` in place of `headrace.engine.worker.run_parts`, which it must call."""
+    """A subclass of `distributed.Client`, or a function that makes one. Parts go through its `submit`, as
+    `headrace.engine.worker.run_parts`, under the context variables of the thread that streams them."""
     preload: tuple[str, ...] = ()
     """Modules that are imported once for all the workers of a local cluster."""
 
@@ -79,8 +78,6 @@ class Workers:
             placement = Placement(
                 count or self._count, "cuda" if machine.kind == "cuda" else asked, machine.devices
             )
-        if self._dispatch:
-            placement = replace(placement, task=self._dispatch.task)
         seats = seats_for(schedule, grid.batches_total(schedule.batch) / grid.parts_total)
         return Team(cluster, placement, shipment, seats)
 
