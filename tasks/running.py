@@ -11,7 +11,6 @@ from headrace.errors import InputError
 from headrace.jobfile import Spec, job_of, options_of
 from headrace.tasks.artifacts import publish_run
 from headrace.tasks.declaring import progress_of, task
-from headrace.tasks.parts import stream_parts
 
 if TYPE_CHECKING:
     from headrace.tasks.client import PartClient
@@ -27,7 +26,7 @@ class _Open:
         checked = job_of(job)
         self.out, self.price_per_hour = str(checked.out), options_of(job).price_per_hour
         self.client: PartClient | None = None
-        dispatch = Dispatch(self._connect, stream_parts, preload=("headrace.tasks.client",))
+        dispatch = Dispatch(self._connect, preload=("headrace.tasks.client",))
         self.run = stack.enter_context(open_run(checked, dispatch))
 
     async def _connect(self, address: str, **options: Any) -> "PartClient":
@@ -62,15 +61,18 @@ def opened(job: Spec) -> Iterator[str]:
 
 @task
 def stream(out: str) -> None:
-    """Run every part that is not yet committed: here, or in `stream-parts` tasks on Dask workers."""
-    held, seconds = _held(out), _RECORDS_SECONDS_WHEN_STOPPING
+    """Run every part that is not yet committed: here, or on Dask workers, each of which has a `stream-share` task."""
+    held, failure = _held(out), "The run was interrupted."
     try:
         with progress_of("stream") as progress:
             held.run.stream(progress)
-        seconds = _RECORDS_SECONDS
+        failure = ""
+    except Exception as error:
+        failure = f"The run failed: {error}"
+        raise
     finally:
         if held.client:
-            held.client.collect_records(seconds)
+            held.client.end_shares(failure, _RECORDS_SECONDS_WHEN_STOPPING if failure else _RECORDS_SECONDS)
 
 
 @task

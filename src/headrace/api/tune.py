@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.api.run import _unwinding_on_sigterm
+from headrace.api.run import unwinding_on_sigterm
 from headrace.engine.ledger import CARD, read_json
 from headrace.engine.preparation import plan_job
 from headrace.errors import InputError
@@ -99,7 +99,7 @@ def check_sweep(
 
 def tune_sweep(sweep: Sweep, progress: Progress | None = None) -> Tuning:
     out = sweep.job.out
-    with _unwinding_on_sigterm():
+    with unwinding_on_sigterm():
         card, timeline = carry_out(sweep, progress)
     if not (out / CARD).exists():  # A run's own timeline stays.
         write_trace(out, timeline)
