@@ -135,13 +135,42 @@ def test_a_map_has_north_up_whichever_way_y_runs_and_nan_clear(tmp_path, look, s
     np.testing.assert_allclose(corners, [high, paper, low, low], atol=2)
 
 
+def test_arrays_of_awkward_shapes_and_values_are_drawn(ran, edit, look):
+    arrays = {
+        "empty": (("y", "x"), np.full((3, 4), np.nan)),
+        "constant": (("y", "x"), np.ones((3, 4), bool)),
+        "extreme": (("y", "x"), np.resize([np.inf, 1e300, -1, 0], (3, 4))),
+        "series": (("one", "x"), np.arange(4, dtype="u8")[None]),
+        "pixel": (("lat", "lon"), [[2.5]]),
+        "volume": (("a", "b", "y", "x"), np.zeros((1, 3, 3, 4), "f2")),
+    }
+    coordinates = {
+        "x": [350, 355, 0, 5],
+        "y": np.array(list("abc"), object),
+        "a": ("a", [np.nan], {"units": "days since 2000-01-01"}),
+    }
+    xr.Dataset(arrays, coordinates).to_zarr(ran / "odd.zarr", consolidated=False)
+    edit(
+        ran / "run.json",
+        workloads=[{"name": "odd", "params": {}, "results": ["odd.zarr"], "arrays": list(arrays)}],
+    )
+    seen = look(ran)
+    assert "Every value here is NaN" in seen.text("#results")
+    shapes = []
+    for choice in range(1, len(arrays)):
+        seen.page.select_option("#results select", index=choice)
+        trace = seen.traces("map")[0]
+        shapes.append(np.shape(trace.get("z", trace["y"])))
+    assert shapes == [(3, 4), (3, 4), (4,), (1, 1), (3, 4)]
+
+
 def test_a_real_sweep_and_its_run_share_one_page(store, tmp_path, look):
     settings = {"batch_size": [10, 30], "prefetch": [0, 2], "readers": 1, "workers": 1}
     tuning = headrace.tune("stats", store, tmp_path / "out", device="cpu", budget=10, **settings)
     result = headrace.run("stats", store, tuning.out, device="cpu", **tuning.best)
     seen = look(result.out)
     assert seen.drawn() == ["throughput", "memory", "heat", "timeline"]
-    assert seen.text("header .status") == "Run complete"
+    assert seen.text("#verdict").strip() == result.card["verdict"].replace("`", "")
     assert (
         seen.text("header .command code") == json.loads((result.out / "tuning.json").read_text())["command"]
     )

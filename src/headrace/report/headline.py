@@ -93,7 +93,7 @@ def _verdict(card: Json, kind: str) -> str:
             f"The {kind} {_ENDINGS.get(card['status'], 'did not finish')}. "
             f"Finished {kept} are kept, and the same command goes on from them."
         )
-    return card.get("verdict") or f"{STAGE_NAMES[card['bottleneck']]} took most of the time."
+    return str(card["verdict"])
 
 
 def _command(folder: Folder) -> tuple[str, str]:
@@ -101,7 +101,7 @@ def _command(folder: Folder) -> tuple[str, str]:
         return "To go on", folder.latest.get("command") or ""
     if folder.tuned:
         return "To run the job with the best settings", folder.tuned["command"]
-    return "To repeat this run", folder.run.get("command") or ""
+    return "The command of this run", folder.run.get("command") or ""
 
 
 def _figures(folder: Folder, price_per_hour: float | None) -> list[Figure]:

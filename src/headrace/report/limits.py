@@ -104,6 +104,8 @@ def _comparisons(diagnosis: Json) -> Iterator[Panel]:
         facts["The link to the GPU"] = (
             f"{format_rate(used)} used of {format_rate(limit)} ({percent(used / limit)})"
         )
+    if on_cpu := diagnosis.get("cpu_bytes_per_second"):
+        facts["The same job without a GPU"] = format_rate(on_cpu)
     if facts or diagnosis.get("cache"):
         yield Panel("Measured side by side", (diagnosis.get("cache") or {}).get("text", ""), facts=facts)
 

@@ -62,11 +62,9 @@ def map_preview(path: Path, arrays: Sequence[str], allowance: Allowance) -> Pane
     planes = list(_affordable(_planes(source, variables, allowance), allowance))
     if planes:
         layers = [_layer(source, plane) for plane in planes]
-        return Panel(
-            path.name, _caption(planes[0], arrays, planes), {"kind": "map", "layers": layers}, wide=True
-        )
+        return Panel(path.name, _caption(planes[0], arrays, planes), {"kind": "map", "layers": layers})
     if not variables:
-        return Panel(path.name, "It holds no array of real numbers to draw.", wide=True)
+        return Panel(path.name, "It holds no array of real numbers to draw.")
     size = format_bytes(_chunk_bytes(variables[0]))
     return Panel(
         path.name, f"Its chunks of {size} are too large for a quick look; `headrace report` reads more."

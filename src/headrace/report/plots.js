@@ -56,9 +56,9 @@ function axis(title, more = {}) {
 }
 
 /** Draws into the chart's one plot, which is made on first use. */
-function plot(chart, traces, layout, heightPixels) {
+function plot(chart, traces, layout, size = {}) {
   const element = chart.querySelector(".plot") ?? add(chart, "div", { className: "plot" });
-  if (heightPixels) element.style.height = `${heightPixels}px`;
+  Object.assign(element.style, size);
   const common = {
     font: { family: style("sans"), size: 12, color: style("muted") },
     paper_bgcolor: "rgba(0,0,0,0)",

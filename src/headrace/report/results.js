@@ -1,6 +1,7 @@
 // Previews of results: a line, or a map for each layer.
 
 const DIVERGING = [[0, "#8c510a"], [0.25, "#d8b365"], [0.5, "#f3f1e7"], [0.75, "#5ab4ac"], [1, "#01665e"]];
+const COLOUR_BAR = { orientation: "h", y: 1, yanchor: "bottom", thickness: 9, outlinewidth: 0, nticks: 6, ypad: 4 };
 
 function drawLine(chart, x, y, xTitle, yTitle, bands = []) {
   const color = style("accent");
@@ -48,21 +49,29 @@ function drawMap(chart, layer, x, y, values) {
     y,
     z: y.map((_, row) => values.slice(row * x.length, (row + 1) * x.length)),
     ...colours(values),
-    colorbar: { title: { text: literal(layer.title), side: "right" }, thickness: 12, outlinewidth: 0 },
+    colorbar: { ...COLOUR_BAR, title: { text: literal(layer.title), side: "top" } },
     hoverongaps: false,
     hovertemplate: "%{z:.5g} at %{x}, %{y}<extra></extra>",
   };
   const shape = Math.abs((y.at(-1) - y[0]) / (x.at(-1) - x[0]));
   const toScale = shape > 1 / 8 && shape < 8;
-  const frame = { showgrid: false, constrain: "domain", showline: true, mirror: true, exponentformat: "none" };
+  const frame = { showgrid: false, showline: true, mirror: true, exponentformat: "none", tickangle: 0 };
+  // Plotly's automatic margins misplace the titles of axes that are held to scale.
+  Object.assign(frame, { constrain: "domain", automargin: false, ticks: "" });
+  const digits = Math.max(...[y[0], y.at(-1)].map((end) => Math.round(end).toLocaleString("en").length), 4);
+  const margin = { l: 32 + 7 * digits, r: 12, t: 70, b: 60 };
+  const across = margin.l + margin.r;
+  const height = toScale ? Math.min((chart.clientWidth - across) * shape, 480) : 320;
+  const size = {
+    height: `${Math.max(height, 100) + margin.t + margin.b}px`,
+    maxWidth: toScale ? `${Math.max(height / shape + across, 300)}px` : "",
+  };
   // Coordinates grow upwards, whichever way the rows run; bare positions count from the top.
   const yaxis = { ...frame, autorange: layer.y.positions ? "reversed" : true, ...(toScale && { scaleanchor: "x" }) };
-  const layout = { xaxis: axis(layer.x.title, frame), yaxis: axis(layer.y.title, yaxis) };
-  const [sidePixels, belowPixels] = [170, 60];
-  const width = Math.min(chart.parentElement.clientWidth - sidePixels, 900);
-  const height = toScale ? Math.min(Math.max(width * shape, 160), 480) : 340;
-  chart.style.maxWidth = toScale ? `${Math.max(height / shape + sidePixels, 320)}px` : "";
-  return plot(chart, [trace], { ...layout, annotations: emptiness(values) }, height + belowPixels);
+  const xaxis = axis(layer.x.title, { ...frame, nticks: 5 });
+  delete xaxis.title.standoff;
+  const layout = { xaxis, yaxis: axis(layer.y.title, yaxis), margin };
+  return plot(chart, [trace], { ...layout, annotations: emptiness(values) }, size);
 }
 
 drawers.line = (chart, { x, y, x_title, y_title, bands }) =>

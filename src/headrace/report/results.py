@@ -12,7 +12,7 @@ from headrace.report.maps import Allowance, map_preview
 from headrace.report.tables import table_preview
 from headrace.units import GiB, MiB
 
-QUICK_ROWS, QUICK_ARRAYS = 1 << 20, Allowance(16 * MiB, chunks=64, layers=6)
+QUICK_ROWS, QUICK_ARRAYS = 1 << 20, Allowance(16 * MiB, chunks=64, layers=8)
 THOROUGH_ROWS, THOROUGH_ARRAYS = 1 << 28, Allowance(4 * GiB, chunks=1 << 14, layers=20)
 
 
@@ -33,5 +33,5 @@ def result_panels(folder: Folder, *, thorough: bool) -> Iterator[Panel]:
                 yield map_preview(path, workload["arrays"], arrays)
             else:
                 yield table_preview(path, workload["chart"], rows)
-        except (HeadraceError, OSError, pa.ArrowException) as error:
+        except (HeadraceError, OSError, OverflowError, ValueError, pa.ArrowException) as error:
             yield Panel(path.name, f"It cannot be read: {error}")

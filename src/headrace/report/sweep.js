@@ -136,6 +136,7 @@ drawers.roofline = (chart, { kernels, peak_flops, peak_bytes_per_second }) => {
     marker: { color: style("accent"), size: 10 },
     hovertemplate: "%{text}<br>%{y:,.0f} GFLOP/s at %{x:.3g} per byte<extra></extra>",
   };
-  const xaxis = axis("Arithmetic operations per byte of memory traffic", { type: "log", dtick: 1 });
-  return plot(chart, [roof, marks], { xaxis, yaxis: axis("GFLOP/s", { type: "log", dtick: 1 }) });
+  const decades = { type: "log", dtick: 1, tickformat: ",~r" };
+  const xaxis = axis("Operations per byte of memory traffic", decades);
+  return plot(chart, [roof, marks], { xaxis, yaxis: axis("GFLOP/s", decades) });
 };

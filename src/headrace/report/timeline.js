@@ -59,6 +59,6 @@ drawers.timeline = (chart, { stages }) => {
       showgrid: false,
     });
     const xaxis = axis(`${unit} from the first read`, { range: [0, end / unitMicroseconds] });
-    return plot(chart, traces, { xaxis, yaxis }, tracks.length * rowPixels + 56);
+    return plot(chart, traces, { xaxis, yaxis, minreducedheight: 2 }, { height: `${tracks.length * rowPixels + 64}px` });
   });
 };
