@@ -8,10 +8,10 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from headrace.report import summary
 
 PHASES = {
-    "load": ("read", "decode", "assemble"),
-    "transfer": ("upload", "download"),
-    "kernel": ("compute",),
-    "gather": ("write", "commit"),
+    "load": ("read", "decode"),
+    "transfer": ("upload",),
+    "kernel": ("assemble", "compute"),
+    "gather": ("download", "write", "commit"),
 }
 _TRIAL_COLUMNS = (
     "trial",

@@ -1,44 +1,90 @@
-"""The Dask client through which parts become Prefect tasks."""
+"""The prefect-dask client through which a flow's parts reach Dask workers."""
 
 import asyncio
+import uuid
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
+from prefect.client.orchestration import get_client
+from prefect.context import SettingsContext, get_settings_context
+from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
+from prefect.states import Crashed
 from prefect_dask.client import PrefectDaskClient
 
 from headrace.engine.worker import run_parts
-from headrace.tasks.declaring import send_records
-from headrace.tasks.parts import stream_parts
+from headrace.errors import HeadraceError
+from headrace.tasks.shares import end_share, run_counted_parts, send_worker_records, stream_share
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
+class _SettingsSentWhole(SettingsContext):
+    """As a dict, which is how Prefect sends them, they take a third of a second to validate on each worker."""
+
+    def serialize(self, include_secrets: bool = True) -> dict[str, Any]:
+        return {"profile": self.profile, "settings": self.settings}
+
+
 class PartClient(PrefectDaskClient):
-    """Asynchronous. It lives on the engine's Dask thread."""
+    """Starts a `stream_share` task on each worker that is sent parts. It is asynchronous, on the engine's thread."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._run_name = uuid.uuid4().hex
+        self._shares: dict[str, Any] = {}
+        """By worker, the future of its task; None where the worker could not record one."""
+        super().__init__(*args, **options)
 
     @classmethod
     async def connect(cls, address: str, **options: Any) -> "PartClient":
         client: PartClient = await cls(address, **options)
         # A worker that served a killed run is still connected to that run's server.
-        await client.run(_send_records, 0, on_error="ignore")
+        await client.run(send_worker_records, 0, on_error="ignore")
         return client
 
     def submit(self, func: Any, *args: Any, **options: Any) -> Any:
-        if func is stream_parts and not all(map(reaches_server, options["workers"])):
-            func = run_parts
-        return super().submit(func, *args, **options)  # type: ignore[no-untyped-call]
+        if func is run_parts:
+            (worker,) = options["workers"]
+            if worker not in self._shares:
+                self._shares[worker] = self._start_share(worker) if reaches_server(worker) else None
+            if self._shares[worker]:
+                func, args = run_counted_parts, (self._run_name, *args)
+        return super().submit(func, *args, **options)
 
-    def collect_records(self, seconds: float) -> None:
-        """Have the workers send their last task states before they are stopped. Call it from another thread."""
-
-        async def ask() -> None:
-            await self.run(_send_records, seconds, on_error="ignore")
-
+    def end_shares(self, failure: str, seconds: float) -> None:
+        """End the workers' tasks, and see them recorded before the workers stop. Call it from another thread."""
+        shares = {worker: future for worker, future in self._shares.items() if future}
+        if not shares:
+            return
+        ending = self._end(shares, failure, seconds)
         with suppress(OSError, RuntimeError):  # Records are not worth a run, and the cluster may be gone.
-            asyncio.run_coroutine_threadsafe(ask(), self.loop.asyncio_loop).result(seconds)
+            asyncio.run_coroutine_threadsafe(ending, self.loop.asyncio_loop).result(seconds)
+        for worker, future in list(shares.items()):
+            with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as prefect:
+                lost = Crashed(message=f"The Dask worker at {worker} was lost or stopped.")
+                prefect.set_task_run_state(future.task_run_id, lost, force=True)
+
+    def _start_share(self, worker: str) -> Any:
+        context = get_settings_context()
+        with _SettingsSentWhole(profile=context.profile, settings=context.settings):
+            return super().submit(stream_share, self._run_name, workers=[worker], pure=False)
+
+    async def _end(self, shares: dict[str, Any], failure: str, seconds: float) -> None:
+        """Takes out of `shares` each one that its worker has recorded."""
+
+        async def end(worker: str) -> None:
+            with suppress(Exception):  # It may die at any moment.
+                await self.run(end_share, self._run_name, failure, workers=[worker])
+                with suppress(HeadraceError):  # It ends with `failure`.
+                    await shares[worker]
+                await self.run(send_worker_records, seconds, workers=[worker])
+                del shares[worker]
+
+        alive = (await self.scheduler.identity(n_workers=-1))["workers"]
+        await asyncio.gather(*(end(worker) for worker in list(shares) if worker in alive))
 
 
 def reaches_server(worker: str) -> bool:
@@ -47,7 +93,3 @@ def reaches_server(worker: str) -> bool:
         return True
     own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
     return urlsplit(worker).hostname in own.union(_LOOPBACK)
-
-
-async def _send_records(seconds: float) -> None:
-    await asyncio.to_thread(send_records, seconds)

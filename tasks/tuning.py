@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from headrace.api import tune as sweeps
 from headrace.jobfile import Spec, job_of, options_of, sweep_of
 from headrace.tasks.artifacts import publish_sweep
 from headrace.tasks.declaring import progress_of, task
@@ -10,8 +11,6 @@ from headrace.tasks.declaring import progress_of, task
 @task
 def tune(job: Spec) -> str:
     """Time the job under many settings, save the best for later runs, and return the sweep's folder."""
-    from headrace.api import tune as sweeps
-
     with progress_of("tune") as progress:
         return str(sweeps.tune(**sweep_of(job), progress=progress).out)
 
@@ -19,8 +18,6 @@ def tune(job: Spec) -> str:
 @task
 def tune_if_needed(job: Spec) -> str | None:
     """The same, unless a tuning is saved for this workload, store layout and machine."""
-    from headrace.api import tune as sweeps
-
     with progress_of("tune") as progress:
         tuning = sweeps.tune_if_needed(job_of(job), budget=options_of(job).budget, progress=progress)
     return str(tuning.out) if tuning else None
@@ -29,7 +26,5 @@ def tune_if_needed(job: Spec) -> str | None:
 @task
 def report_sweep(out: str) -> str:
     """Publish a sweep's trials and verdict as artifacts, and return the report's path."""
-    from headrace.api.tune import Tuning
-
-    publish_sweep(out, Tuning.open(out).trials().to_pylist())
+    publish_sweep(out, sweeps.Tuning.open(out).trials().to_pylist())
     return str(Path(out, "report.html"))

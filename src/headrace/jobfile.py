@@ -27,8 +27,8 @@ class Options(BaseModel):
 
     tune: bool = False
     """Before a run, tune if no tuning is saved for this workload, store layout and machine."""
-    budget: Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)] | None = None
-    """The time that a sweep may spend on trials, like 60s or 5min."""
+    budget: Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)] = 60.0
+    """The time that a sweep may spend on trials, like 5min; by default 60s."""
     price_per_hour: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """What the machine costs, so that the report can price the job."""
     counters: bool = False
@@ -93,7 +93,7 @@ def job_of(spec: Spec) -> Job:
 
 def sweep_of(spec: Spec) -> dict[str, Any]:
     """The keywords with which `headrace.tune` carries out the sweep."""
-    options = options_of(spec).model_dump(exclude={"tune"}, exclude_unset=True)
+    options = options_of(spec).model_dump(exclude={"tune"})
     return _picked(spec, (*_REQUIRED, "params", *Settings.model_fields)) | options
 
 

@@ -1,12 +1,15 @@
 """The commands that make a store: import and rechunk."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from headrace.cli.flags import Json, Store, split_pair
+from headrace.cli.inspection import inspect
 from headrace.errors import InputError
+
+T = TypeVar("T")
 
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Taken in the order given.")]
 NewStore = Annotated[str, typer.Option("--out", "-o", metavar="STORE", help="The path of the new store.")]
@@ -28,7 +31,7 @@ def trajectory(
     from headrace.importers.trajectory import import_trajectory
 
     options = {"topology": topology, "select": select, "unwrap": unwrap, "overwrite": overwrite}
-    _make(import_trajectory, files, out, options, "frames", as_json)
+    _import(import_trajectory, files, out, options, "frames", as_json)
 
 
 def molecules(
@@ -53,7 +56,7 @@ def molecules(
         "workers": workers,
         "overwrite": overwrite,
     }
-    _make(import_molecules, files, out, kind | options, None, as_json)
+    _import(import_molecules, files, out, kind | options, None, as_json)
 
 
 def raster(
@@ -69,7 +72,7 @@ def raster(
     from headrace.importers.raster import import_raster
 
     options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
-    _make(import_raster, files, out, options, "values", as_json)
+    _import(import_raster, files, out, options, "values", as_json)
 
 
 def rechunk(
@@ -97,16 +100,20 @@ def rechunk(
     """Copy a store into chunks and a codec that suit the work."""
     from headrace.api.rechunk import rechunk as rechunk_store
 
-    lengths = dict(_length(pair) for pair in _items(chunks))
-    options = {"chunks": lengths or None, "codec": codec, "variables": _items(variables) or None}
-    _make(
+    layout = {
+        "chunks": dict(map(_length, _items(chunks))),
+        "codec": codec,
+        "variables": _items(variables) or None,
+    }
+    copy = _made(
         rechunk_store,
         store,
         out,
-        options | {"host_memory": host_memory, "overwrite": overwrite},
+        layout | {"host_memory": host_memory, "overwrite": overwrite},
         None,
         as_json,
     )
+    inspect(str(copy), as_json)
 
 
 def _items(texts: list[str] | None) -> list[str]:
@@ -123,14 +130,14 @@ def _length(pair: str) -> tuple[str, int]:
         ) from None
 
 
-def _make(
-    maker: Callable[..., Mapping[str, Any]],
-    source: str | list[str],
+def _made(
+    maker: Callable[..., T],
+    source: Any,
     out: str,
     options: Mapping[str, Any],
     unit: str | None,
     as_json: bool,
-) -> None:
+) -> T:
     """`unit` is what the maker's progress counts, if not bytes."""
     from headrace.cli import terminal
 
@@ -138,7 +145,20 @@ def _make(
         raise InputError(f"The output {out} is a URL. Write to a local or shared folder, and copy it after.")
     with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
         progress = bars.bar("Writing", terminal.counting(unit) if unit else terminal.in_bytes)
-        summary = maker(source, out, progress=progress, **options)
+        return maker(source, out, progress=progress, **options)
+
+
+def _import(
+    importer: Callable[..., Mapping[str, Any]],
+    files: list[str],
+    out: str,
+    options: Mapping[str, Any],
+    unit: str | None,
+    as_json: bool,
+) -> None:
+    from headrace.cli import terminal
+
+    summary = _made(importer, files, out, options, unit, as_json)
     terminal.warn(summary.get("warnings", ()))
     if as_json:
         terminal.print_json(summary)

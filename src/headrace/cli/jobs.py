@@ -31,11 +31,13 @@ def run(
 ) -> None:
     """Run workloads over a store. The same job into the same folder resumes."""
     from headrace.cli.carrying import carry_out_run, show
-    from headrace.cli.terminal import keeping_stdout_clear, progress_bars
+    from headrace.cli.terminal import keeping_stdout_clear, progress_bars, warn
     from headrace.jobfile import job_spec
 
     with keeping_stdout_clear(as_json), progress_bars() as bars:
         spec = job_spec(workload, store, out, parse_params(params), **_with_lists(given))
+        if given["budget"] and not spec.get("tune"):
+            warn(["--budget is the time for tuning, and has no effect without --tune."])
         result = carry_out_run(spec, bars, direct=direct)
     show(result, spec, as_json=as_json)
 

@@ -7,9 +7,9 @@ import json
 import logging
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from time import monotonic
 from typing import Any
 
 from rich.console import Console
@@ -92,6 +92,8 @@ class ConsoleHandler(logging.Handler):
 @contextmanager
 def showing_warnings(*, verbose: bool) -> Iterator[None]:
     root = logging.getLogger()
+    if not verbose:  # For Dask workers and served flow runs, which share this terminal.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     earlier, root.handlers = root.handlers, [ConsoleHandler(verbose)]
     try:
         yield
@@ -127,7 +129,7 @@ class Bar:
         self._first_done = self._begun = self._logged = 0.0
 
     def __call__(self, done: float, total: float | None) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if self._task is None:  # What an earlier run did counts as done, but not towards the rate.
             self._first_done, self._begun, self._logged = done, now, now
             for other in self._display.task_ids:

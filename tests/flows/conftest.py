@@ -1,0 +1,84 @@
+"""One real Prefect server, on loopback, for the tests that need any."""
+
+import httpx
+import pytest
+
+from support.commands import JobFolder, free_port, keep_prefect_out_of_the_users_home, started, until
+
+keep_prefect_out_of_the_users_home()
+
+
+class Api:
+    """The server's records, over plain HTTP."""
+
+    def __init__(self, url):
+        self.url, self.http = url, httpx.Client(base_url=url, timeout=120, trust_env=False)
+
+    def call(self, method, path, **body):
+        response = self.http.request(method, path, json=body or None).raise_for_status()
+        return response.json() if response.content else None
+
+    def answers(self):
+        try:
+            return self.call("GET", "/health")
+        except httpx.TransportError:
+            return False
+
+    def latest_run(self):
+        return self.call("POST", "/flow_runs/filter", sort="START_TIME_DESC", limit=1, flow_runs=_STARTED)[0]
+
+    def state(self, run):
+        return self.call("GET", f"/flow_runs/{run['id']}")["state_type"]
+
+    def tasks(self, run, count):
+        """Each task's name and state, once `count` have ended: they are recorded a little after the flow."""
+
+        def ended():
+            found = self.call("POST", "/task_runs/filter", flow_runs={"id": {"any_": [run["id"]]}})
+            pairs = [(own["name"].rpartition("-")[0], own["state_type"]) for own in found]
+            return (
+                len(pairs) >= count
+                and all(state not in ("PENDING", "RUNNING") for _, state in pairs)
+                and pairs
+            )
+
+        return sorted(until(ended))
+
+    def artifacts(self, run):
+        found = self.call("POST", "/artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
+        return {own["key"]: own["data"] for own in found}
+
+    def log(self, run):
+        found = self.call("POST", "/logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return "\n".join(own["message"] for own in found)
+
+
+_STARTED = {"start_time": {"is_null_": False}}
+
+
+@pytest.fixture(scope="session")
+def api(tmp_path_factory):
+    home, port = tmp_path_factory.mktemp("server"), free_port()
+    command = "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"
+    with started(*command, log=home / "log", PREFECT_HOME=home) as process:
+        records = Api(f"http://127.0.0.1:{port}/api")
+        until(records.answers, process)
+        yield records
+        records.http.close()
+
+
+@pytest.fixture
+def server(api):
+    """The same, as the server of this process's flows."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from headrace.tasks.declaring import send_records
+
+    with temporary_settings({PREFECT_API_URL: api.url}):
+        yield api
+        send_records(60)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return JobFolder(tmp_path / "job")

@@ -1,0 +1,102 @@
+"""`deploy/prefect.yaml`, applied to a real server and carried out by a real worker, as its header says."""
+
+import json
+import shutil
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import headrace
+from headrace.cli.demo_data import FRAME_BYTES, generate_trajectory
+from support import ROOT
+from support.commands import PARTS, PATIENCE_SECONDS, python, started, until
+
+pytestmark = pytest.mark.timeout(3 * PATIENCE_SECONDS)
+
+ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+class Site:
+    def __init__(self, api, root):
+        self.api, self.root = api, root
+        self.environment = {
+            "PREFECT_API_URL": api.url,
+            "PREFECT_HOME": root / "prefect",
+            "HEADRACE_HOME": root,
+        }
+
+    def prefect(self, *arguments):
+        done = python("-m", "prefect", "--no-prompt", *arguments, cwd=self.root, **self.environment)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def deployment(self, name):
+        return self.api.call("GET", f"/deployments/name/{name}")
+
+    def first_run(self, deployment, **filters):
+        chosen = {"deployment_id": {"any_": [deployment["id"]]}, **filters}
+        return until(lambda: self.api.call("POST", "/flow_runs/filter", flow_runs=chosen))[0]
+
+    def outcome(self, run):
+        return until(lambda: (state := self.api.state(run)) in ENDED and state)
+
+
+@pytest.fixture(scope="module")
+def site(api, tmp_path_factory):
+    own = Site(api, tmp_path_factory.mktemp("checkout"))
+    shutil.copytree(ROOT / "deploy", own.root / "deploy")
+    generate_trajectory(
+        own.root / "headrace-demo/generated.zarr", 200 * FRAME_BYTES, lambda done, total: None
+    )
+    api.call("POST", "/work_pools/", name="headrace", type="process")
+    command = "-m", "prefect", "worker", "start", "--pool", "headrace", "--limit", "1"
+    with started(*command, log=own.root / "log", PREFECT_WORKER_QUERY_SECONDS=1, **own.environment):
+        own.prefect("deploy", "--all", "--prefect-file", "deploy/prefect.yaml")
+        yield own
+
+
+def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
+    nightly, retune = site.deployment("headrace-run/nightly"), site.deployment("headrace-tune/retune")
+    assert [own["schedules"][0]["schedule"]["cron"] for own in (nightly, retune)] == [
+        "0 2 * * *",
+        "0 0 * * 0",
+    ]
+    due = (datetime.now(UTC) + timedelta(seconds=45)).replace(microsecond=0)
+    tonight = {"interval": 86400, "anchor_date": due.isoformat(), "timezone": "UTC"}
+    site.api.call("PATCH", f"/deployments/{nightly['id']}", schedules=[{"schedule": tonight, "active": True}])
+    run = site.first_run(nightly, start_time={"is_null_": False})
+    assert (site.outcome(run), run["auto_scheduled"]) == ("COMPLETED", True)
+    assert site.api.tasks(run, 4) == [(name, "COMPLETED") for name in ("gather", "plan", "report", "stream")]
+    assert {"headrace-run-times", "headrace-run-summary"} <= site.api.artifacts(run).keys()
+    (folder,) = (site.root / "headrace-demo/nightly").iterdir()
+    assert folder.name.startswith(f"{due:%Y-%m-%dT%H%M%SZ}")
+    assert len(headrace.Result.open(folder).table("rg")) == 200
+
+
+def test_a_sweep_on_demand_completes_with_the_settings_given(site):
+    site.prefect("deployment", "run", "headrace-tune/sweep", "-p", "prefetch=[0, 3]", "-p", "budget=3")
+    run = site.first_run(site.deployment("headrace-tune/sweep"))
+    assert site.outcome(run) == "COMPLETED"
+    assert site.api.tasks(run, 2) == [("report-sweep", "COMPLETED"), ("tune", "COMPLETED")]
+    trials = json.loads(site.api.artifacts(run)["headrace-sweep-trials"])
+    assert {trial["prefetch"] for trial in trials} <= {0, 3}
+    assert json.loads((site.root / "headrace-demo/grid/tuning.json").read_text())["budget_seconds"] == 3
+
+
+def test_a_cancelled_run_resumes(site, job):
+    path = f"/deployments/{site.deployment('headrace-run/nightly')['id']}/create_flow_run"
+    job.gate.touch()
+    run = site.api.call("POST", path, parameters={"job": str(job.file), "batch_size": 1, "prefetch": 0})
+    until(lambda: job.is_half_done() or site.api.state(run) in ENDED)
+    site.api.call("POST", f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+    assert site.outcome(run) == "CANCELLED"
+    until(lambda: job.card()["status"] == "interrupted")
+    job.gate.unlink()
+    assert site.outcome(site.api.call("POST", path, parameters={"job": str(job.file)})) == "COMPLETED"
+    assert job.card()["parts_resumed"] >= PARTS // 2
+    job.assert_right()
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("deploy/*.sbatch")), ids=lambda path: path.name)
+def test_the_slurm_scripts_parse(script):
+    assert subprocess.run(["bash", "-n", script]).returncode == 0
