@@ -160,6 +160,14 @@ def test_netcdf_files_with_their_own_packing_and_time_units_join_in_order(import
     assert "WGS 84 is assumed" in warnings
 
 
+def test_netcdf_names_give_dates_only_where_they_differ(imported, tmp_path):
+    files = [tmp_path / f"sst_{year}.nc" for year in (2022, 2021)]
+    for value, file in enumerate(files):
+        xr.Dataset({"sst": (("y", "x"), ONES * value)}).to_netcdf(file)
+    assert imported(files[0])[0].sst.dims == ("y", "x")
+    assert imported(files)[0].sst[:, 0, 0].values.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"west": 500_005}, "x runs from"), ({"crs": "EPSG:32634"}, "CRSs"), ({"values": ONES[:2]}, "sizes")],

@@ -103,10 +103,9 @@ def _paths(files: Sequence[str | Path]) -> list[Path]:
 
 
 def _layers(paths: list[Path], warnings: list[str]) -> list[Layer]:
+    netcdf = [path for path in paths if path.suffix.lower() in raster_netcdf.SUFFIXES]
     layers = geotiff_layers([path for path in paths if path.suffix.lower() not in raster_netcdf.SUFFIXES])
-    for path in paths:
-        if path.suffix.lower() in raster_netcdf.SUFFIXES:
-            layers += raster_netcdf.netcdf_layers(path, warnings)
+    layers += raster_netcdf.netcdf_layers(netcdf, warnings)
     if not layers:
         raise InputError(f"{paths[0]} holds no time steps. Choose files with data.")
     first, *others = _files(layers)

@@ -12,24 +12,20 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InputError, require
-from headrace.importers.raster_layers import Layer, RasterFile, Read, Region, exact_marker
+from headrace.importers.raster_layers import Layer, RasterFile, Read, Region, calendar_date, exact_marker
 from headrace.importers.raster_names import Clues, place
 from headrace.source import Coordinate, Packing
 
 
 def geotiff_layers(paths: Sequence[Path]) -> list[Layer]:
     """The files' layers. Names are read together, since what sets one apart depends on the others."""
-    import cftime
-
     found = [described for path in paths for described in _describe(path)]
     places = place([Clues(layer.name, layer.file.path.stem, layer.file.path.parent.name) for layer in found])
     return [
         replace(
             layer,
             name=spot.name,
-            when=cftime.datetime(*spot.when.timetuple()[:6], calendar="proleptic_gregorian")
-            if isinstance(spot.when, datetime)
-            else spot.when,
+            when=calendar_date(spot.when) if isinstance(spot.when, datetime) else spot.when,
         )
         for layer, spot in zip(found, places, strict=True)
     ]

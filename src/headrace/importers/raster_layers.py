@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import cftime
 import numpy as np
 from numpy.typing import NDArray
 
@@ -80,6 +82,10 @@ def _same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
         return np.array_equal(ours, theirs)
     step = np.nanmedian(np.abs(np.diff(ours))) if ours.shape[-1] > 1 else 0
     return np.allclose(ours, theirs, rtol=0, atol=GRID_TOLERANCE_PIXELS * step, equal_nan=True)
+
+
+def calendar_date(date: datetime) -> Any:
+    return cftime.datetime(*date.timetuple()[:6], calendar="proleptic_gregorian")
 
 
 def exact_marker(value: float | None, dtype: np.dtype[Any]) -> tuple[int | float, ...]:

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from headrace.errors import InputError, require
-from headrace.importers.raster_layers import Layer, RasterFile, Read, Region
+from headrace.importers.raster_layers import Layer, RasterFile, Read, Region, calendar_date
 from headrace.importers.raster_names import date_in
 from headrace.source import Coordinate
 from headrace.storage import cf
@@ -23,12 +24,23 @@ _STORAGE_ATTRS = {
 }
 
 
-def netcdf_layers(path: Path, warnings: list[str]) -> list[Layer]:
+def netcdf_layers(paths: Sequence[Path], warnings: list[str]) -> list[Layer]:
+    """The files' layers. A name gives a date only where the names hold several, as etopo_2022.nc does not."""
+    named = [date_in(path.stem) for path in paths]
+    several = len(set(named) - {None}) > 1
+    return [
+        layer
+        for path, date in zip(paths, named, strict=True)
+        for layer in _describe(path, date if several else None, warnings)
+    ]
+
+
+def _describe(path: Path, named: datetime | None, warnings: list[str]) -> list[Layer]:
     with _dataset(path) as dataset:
         arrays = dataset.variables
         supporting = {name for array in arrays.values() for name in cf.supporting_names(_attrs(array))}
         labels = {n: _coordinate(a) for n, a in arrays.items() if n in supporting or a.dimensions == (n,)}
-        time, dates = _time(path, labels)
+        time, dates = _time(path, labels, named)
         maps = [
             array
             for name, array in arrays.items()
@@ -90,10 +102,8 @@ def _coordinate(array: Any) -> Coordinate:
     return Coordinate(dims[: values.ndim], values, _plain_attrs(array))
 
 
-def _time(path: Path, labels: dict[str, Coordinate]) -> tuple[str | None, list[Any]]:
+def _time(path: Path, labels: dict[str, Coordinate], named: datetime | None) -> tuple[str | None, list[Any]]:
     """The time dimension and its dates. Without one, a scalar coordinate or the file's name may give a date."""
-    import cftime
-
     dated = [name for name, label in labels.items() if len(label.dims) < 2 and has_dates(label)]
     if dated:
         name = min(
@@ -102,8 +112,7 @@ def _time(path: Path, labels: dict[str, Coordinate]) -> tuple[str | None, list[A
         label = labels[name]
         dates = read_dates(f"{path}:{name}", Coordinate(label.dims, label.values.reshape(-1), label.attrs))
         return next(iter(label.dims), None), dates.decoded()
-    date = date_in(path.stem)
-    return None, [date and cftime.datetime(*date.timetuple()[:6], calendar="proleptic_gregorian")]
+    return None, [named and calendar_date(named)]
 
 
 def _file(

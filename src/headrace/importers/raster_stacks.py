@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cftime
 import numpy as np
 from numpy.typing import NDArray
 
@@ -157,8 +158,6 @@ def _check_calendars(layers: Sequence[Layer]) -> None:
 
 
 def _axis(dim: str, whens: list[Any]) -> Coordinate:
-    import cftime
-
     if dim == "month":
         return Coordinate((dim,), np.array(whens))
     calendar = whens[0].calendar
