@@ -1,0 +1,40 @@
+# Each target does its own set-up, and needs only Python 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The extra that suits the NVIDIA driver, if there is one.
+CUDA := $(shell $(PYTHON) -c "import ctypes as c; v = c.c_int(); \
+	c.CDLL('libcuda.so.1').cuDriverGetVersion(c.byref(v)); \
+	print(',cuda13' if v.value >= 13000 else ',cuda12' if v.value >= 12000 else '')" 2>/dev/null)
+PROJECT := -e '.[molecular,geo,dev$(CUDA)]'
+
+.PHONY: setup demo test lint clean
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
+		sys.exit('headrace needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)')"
+	$(PYTHON) -m venv .venv
+	@# uv is several times faster, but does not read pip's configuration, so pip stands behind it.
+	($(BIN)/pip install -q uv && $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $(PROJECT)) \
+		|| $(BIN)/pip install -q $(PROJECT)
+	touch $@
+
+demo: setup
+	$(BIN)/headrace demo
+
+test: setup
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# mypy and import-linter need flows/ and tasks/ inside the package, as they are once installed.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint/headrace && mkdir -p build/lint
+	cp -Rp src/headrace build/lint/ && cp -Rp flows tasks build/lint/headrace/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p headrace
+	cd build/lint && PYTHONPATH=. ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+clean:
+	rm -rf .venv build dist headrace-demo
