@@ -3,7 +3,8 @@
 python -m benchmarks.ecology_jobs [ndvi] [composite] [convolve] [--device cpu] [--folder DIR]
 
 ndvi and composite stand beside the same job in xarray with Dask on all cores, which writes the same types, codec
-and chunks, and syncs them too. convolve runs over (5000, 47, 47, 47) float32 within a 1 GiB device budget.
+and chunks, and syncs them too; headrace's time is its second run's.
+convolve runs over (5000, 47, 47, 47) float32 within a 1 GiB device budget.
 """
 
 import argparse
@@ -83,9 +84,9 @@ def composite_job(store, tiny):
     return size, {"variable": "nir", "mask": "cloud"}, with_xarray
 
 
-def timed_run(name, store, params, **settings):
-    """The second run in this process: its seconds and its result store."""
-    for out in (store.with_name("first"), store.with_name("second")):
+def timed_run(name, store, params, runs, **settings):
+    """The last of some runs in this process: its seconds, result store and card."""
+    for out in (store.with_name(f"run{number}") for number in range(runs)):
         began = time.perf_counter()
         card = headrace.run(name, store, out=out, params=params, **settings).card
         seconds = time.perf_counter() - began
@@ -107,7 +108,7 @@ def write_like(result, model, out):
 def beside_xarray(name, make_job, folder, options):
     store, theirs = folder / "in.zarr", folder / "xarray.zarr"
     size, params, with_xarray = make_job(store, options.tiny)
-    seconds, ours, card = timed_run(name, store, params, device=options.device)
+    seconds, ours, card = timed_run(name, store, params, 2, device=options.device)
     opened = xr.open_zarr(store, consolidated=False)
     corner = {"y": slice(-64, None), "x": slice(-64, None)}
     expected = with_xarray(opened.isel(corner)).compute()  # which also warms xarray and Dask
@@ -131,15 +132,15 @@ def convolve_within_budget(folder, options):
         store, "v", tuple("nzyx"), chunks, (count, 1, 1, 1), lambda r, shape: r.random(shape, "f4")
     )
     params = {"weights": dict.fromkeys("zyx", TAPS)}
-    seconds, ours, card = timed_run("convolve", store, params, device=options.device, device_memory="1GiB")
+    seconds, ours, card = timed_run("convolve", store, params, 1, device=options.device, device_memory="1GiB")
     expected = zarr.open_array(store / "v", mode="r")[-1]
     for axis in range(3):
         expected = scipy.ndimage.convolve1d(expected, TAPS, axis)
     np.testing.assert_allclose(zarr.open_array(ours / "v", mode="r")[-1], expected, rtol=1e-6)
     assert card["peak_device_bytes"] <= GiB
     print(
-        f"convolve on three axes, {format_bytes(size)}: {seconds:.3g} s, {format_rate(size / seconds)}, "
-        f"limited by {card['bottleneck']}; peak device memory {format_bytes(card['peak_device_bytes'])}"
+        f"convolve on three axes, {format_bytes(size)}: {seconds:.3g} s for one run; "
+        f"peak device memory {format_bytes(card['peak_device_bytes'])}"
     )
     return card
 
