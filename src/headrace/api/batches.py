@@ -66,7 +66,7 @@ def batches(
     array = open_source(store, cache=chosen.cache).variable(variable)
     formats, machine = {array.location: format_of(array)}, find_machine(chosen.device)
     if 0 in array.shape:
-        return (batch for batch in ())
+        return (batch for batch in list[LoadedBatch]())
     plan = Plan({"values": Input(array)}, _split(array, chosen), {"unused": Sum()}, compute_scratch=not reuse)
     work, budget = Pass((make_member("batches", Copy(), plan, final=False),)), budget_of(machine, chosen)
     layout = choose_layout(work, budget, None)

@@ -123,7 +123,8 @@ def _joined(decoded: NDArray[np.uint8], gather: Gather) -> NDArray[Any]:
 
 
 def _taken(values: NDArray[Any], axis: int, positions: Positions) -> NDArray[Any]:
-    before, run = (slice(None),) * axis, positions.run
+    before: tuple[Any, ...] = (slice(None),) * axis
+    run = positions.run
     middle = values[(*before, slice(run.start, run.stop, run.step))]
     if len(run) == len(positions):
         return middle

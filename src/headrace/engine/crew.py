@@ -1,11 +1,12 @@
-"""Threads that read or write, each with a stream and slabs of its own."""
+"""Threads that read or write, each with a stream of its own, and the slabs that they stage through."""
 
+import functools
 import queue
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,41 +20,56 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class SlabRing:
+    """The readers' slabs. The one uploaded longest ago is filled next; each is pinned at its first use.
+
+    It has more slabs than there are readers, so one is always there to take.
+    """
+
+    def __init__(self, device: Device, count: int, slab_bytes: int) -> None:
+        self._device, self._slab_bytes = device, slab_bytes
+        self._idle: deque[tuple[Slab | None, Mark | None]] = deque([(None, None)] * count)
+
+    def take(self) -> Slab:
+        slab, uploaded = self._idle.popleft()
+        try:
+            if uploaded:
+                uploaded.wait()
+            return self._device.take_slab(self._slab_bytes) if slab is None else slab
+        except BaseException:
+            self._idle.append((slab, uploaded))
+            raise
+
+    def put(self, slab: Slab, uploaded: Mark | None) -> None:
+        self._idle.append((slab, uploaded))
+
+    def close(self) -> None:
+        """Only once the readers' streams are idle."""
+        while self._idle:
+            if (slab := self._idle.pop()[0]) is not None:
+                self._device.return_slab(slab)
+
+
 class Port:
-    """One thread's way to and from the device. Slabs are pinned at first use, by that thread."""
+    """One thread's way to and from the device: a stream, and a small slab for downloads."""
 
     def __init__(self, device: Device, stream: Stream, number: int, slab_bytes: int) -> None:
         self.device, self.stream, self.number = device, stream, number
         self._slab_bytes = slab_bytes
-        self._slabs: list[tuple[Slab, Mark | None]] = []
-
-    def next_slab(self) -> tuple[Slab, float]:
-        """The less recently uploaded of two slabs, once that upload is over, and the seconds this took."""
-        if len(self._slabs) < 2:
-            self._slabs.append((self.device.take_slab(self._slab_bytes), None))
-            return self._slabs[-1][0], 0.0
-        self._slabs.reverse()
-        slab, uploaded = self._slabs[-1]
-        start = time.perf_counter()
-        if uploaded:
-            uploaded.wait()
-        return slab, time.perf_counter() - start
+        self._slab: Slab | None = None
 
     @ranged("upload")
-    def upload(self, target: Array, offset: int, count: int) -> tuple[Mark, Mark]:
-        """Send the start of the slab that `next_slab` last gave."""
-        slab, start = self._slabs[-1][0], self.stream.mark()
+    def upload(self, target: Array, offset: int, slab: Slab, count: int) -> tuple[Mark, Mark]:
+        start = self.stream.mark()
         self.stream.upload(target, offset, slab, count)
-        end = self.stream.mark()
-        self._slabs[-1] = slab, end
-        return start, end
+        return start, self.stream.mark()
 
     @ranged("download")
     def download(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
         """Host copies of contiguous arrays. Small ones share a slab and one wait."""
         if self.device.shares_host_memory:
             return [np.array(array) for array in arrays]
-        slab = self._slabs[0][0] if self._slabs else self.next_slab()[0]
+        slab = self._slab = self.device.take_slab(self._slab_bytes) if self._slab is None else self._slab
         copies = [np.empty(array.shape, array.dtype) for array in arrays]
         queued: list[tuple[Slab, Slab]] = []
         used = 0
@@ -77,9 +93,10 @@ class Port:
             target[:] = landed
         queued.clear()
 
-    def return_slabs(self) -> None:
-        while self._slabs:
-            self.device.return_slab(self._slabs.pop()[0])
+    def return_slab(self) -> None:
+        if self._slab is not None:
+            self.device.return_slab(self._slab)
+            self._slab = None
 
 
 @contextmanager
@@ -90,7 +107,7 @@ def open_port(device: Device, role: str, number: int, slab_bytes: int) -> Iterat
             yield (port := Port(device, stream, number, slab_bytes))
     finally:
         if port:  # The stream is idle by now.
-            port.return_slabs()
+            port.return_slab()
 
 
 class _Errand:
@@ -131,17 +148,20 @@ class Crew:
             thread.join()
 
     def _serve(self, port: Port) -> None:
-        while task := self._queue.get():
-            self._do(port, *task)
-            del task  # An idle thread must not keep a batch's buffers alive.
+        # Bound once: Python per item is what limits the rate. The caller of `map` translates device faults.
+        with ExitStack() as binding:
+            bind = functools.cache(lambda: binding.enter_context(port.device.bound()))
+            while task := self._queue.get():
+                self._do(port, bind, *task)
+                del task  # An idle thread must not keep a batch's buffers alive.
 
-    def _do(self, port: Port, errand: _Errand, place: int, item: Any) -> None:
+    def _do(self, port: Port, bind: Callable[[], Any], errand: _Errand, place: int, item: Any) -> None:
         try:
             if self._stopping:
                 raise CancelledError
             if not errand.error:
-                with port.device.bound():
-                    errand.results[place] = errand.work(port, item)
+                bind()
+                errand.results[place] = errand.work(port, item)
         except BaseException as error:
             errand.error = errand.error or error
         with errand.lock:

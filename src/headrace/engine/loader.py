@@ -18,7 +18,7 @@ from headrace import pieces
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Mark
 from headrace.devices.nvtx import ranged
-from headrace.engine.crew import Crew, Port, open_port
+from headrace.engine.crew import Crew, Port, SlabRing, open_port
 from headrace.engine.feeds import Indexes, Region, chunk_table
 from headrace.engine.passes import Pass
 from headrace.engine.record import Record
@@ -108,13 +108,9 @@ class Loader:
         ]
         for lane in self.lanes:
             resources.callback(lane.give_away)  # Runs after the readers' streams have drained.
-        slab_bytes = max(
-            schedule.slab_bytes, *(self._slot_bytes(reader) for reader in self._readers.values())
-        )
-        ports = [
-            resources.enter_context(open_port(device, "reader", n, slab_bytes))
-            for n in range(schedule.readers)
-        ]
+        sizes = [schedule.group_chunks(r.format) * self._slot_bytes(r) for r in self._readers.values()]
+        self._slabs = resources.enter_context(closing(SlabRing(device, schedule.slabs, max(sizes))))
+        ports = [resources.enter_context(open_port(device, "reader", n, 0)) for n in range(schedule.readers)]
         self.crew = resources.enter_context(closing(Crew("reader", ports)))
         self._ports = ports
 
@@ -157,7 +153,7 @@ class Loader:
     def _read(self, fetches: list[_Fetch], record: Record) -> list[_Group]:
         start, items = time.perf_counter(), []
         for fetch in fetches:
-            count = max(self._schedule.slab_bytes // self._slot_bytes(fetch.reader), 1)
+            count = self._schedule.group_chunks(fetch.reader.format)
             items += [(fetch, slice(first, first + count)) for first in range(0, len(fetch.chunks), count)]
         try:
             groups = self.crew.map(self._read_group, items)
@@ -176,17 +172,23 @@ class Loader:
         fetch, own = item
         chunks, slot_bytes = fetch.chunks[own], self._slot_bytes(fetch.reader)
         offset, size = own.start * slot_bytes, len(chunks) * slot_bytes
-        in_place = self._device.shares_host_memory
-        slab, waited = (fetch.decoded[offset:], 0.0) if in_place else port.next_slab()
-        start = time.perf_counter()
-        if fetch.packed is None:
-            fetched, target = fetch.reader.read_decoded(chunks, slab[:size]), fetch.decoded
-        else:
-            fetched, target = fetch.reader.read_encoded(chunks, slab[:size]), fetch.packed
-            size = fetched.used_bytes
-        end = time.perf_counter()
-        upload = None if in_place else port.upload(target, offset, size)
-        return _Group(fetch, own.start, fetched, port.number, start, end, waited, upload)
+        begun = time.perf_counter()
+        if self._device.shares_host_memory:
+            fetched = fetch.reader.read_decoded(chunks, fetch.decoded[offset : offset + size])
+            return _Group(fetch, own.start, fetched, port.number, begun, time.perf_counter(), 0.0, None)
+        slab, upload = self._slabs.take(), None
+        try:
+            start = time.perf_counter()
+            if fetch.packed is None:
+                fetched, target = fetch.reader.read_decoded(chunks, slab[:size]), fetch.decoded
+            else:
+                fetched, target = fetch.reader.read_encoded(chunks, slab[:size]), fetch.packed
+                size = fetched.used_bytes
+            end = time.perf_counter()
+            upload = port.upload(target, offset, slab, size)
+        finally:
+            self._slabs.put(slab, upload[1] if upload else None)
+        return _Group(fetch, own.start, fetched, port.number, start, end, start - begun, upload)
 
     @ranged("decode")
     def _decode(self, lane: Lane, fetch: _Fetch, groups: list[_Group], record: Record) -> None:
@@ -238,7 +240,8 @@ def _record_groups(groups: list[_Group], record: Record, read_seconds: float, up
             record.span("decode", track, middle, group.end, decoded_size)
         if group.upload:
             size = fetched.used_bytes or decoded_size
-            record.span("upload", f"upload {group.reader}", *(mark.seconds() for mark in group.upload), size)  # type: ignore[call-arg]
+            start, end = (mark.seconds() for mark in group.upload)
+            record.span("upload", f"upload {group.reader}", start, end, size)
             record.counts["uploaded_bytes"] += size
         record.counts["stored_bytes"] += fetched.stored_bytes
         record.counts["filled_chunks"] += fetched.filled

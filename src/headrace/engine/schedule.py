@@ -12,10 +12,13 @@ from headrace.engine.passes import Pass
 from headrace.errors import BudgetError
 from headrace.outputs import Rows, Tiles
 from headrace.settings import TUNED, Route, Settings
-from headrace.units import KiB, MiB, format_bytes, parse_bytes
+from headrace.storage.reader import ChunkFormat
+from headrace.units import GiB, KiB, MiB, format_bytes, parse_bytes
 
-SLAB_BYTES = 16 * MiB
-_RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (128 * MiB, 5), "device": (512 * MiB, 7)}
+SLAB_BYTES = 64 * MiB
+"""Each slab costs half a millisecond of the GIL, so smaller ones cannot carry 30 GB/s."""
+_DECODING_SLAB_BYTES = 16 * MiB  # A core decodes this in 30 ms; more would leave others idle at the end.
+_RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB, 4)}
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
 _STREAMS_PER_READER = 8  # A GPU decodes one stream about this many times slower than a core does.
 _BLOSC_BLOCK_BYTES = 256 * KiB
@@ -32,7 +35,7 @@ class Schedule:
     decode: Route
     decode_reason: str
     slab_bytes: int
-    """A reader takes as many chunks at once as fit in this, and at least one."""
+    """Decoded bytes that a reader takes at once."""
     # What follows from the above.
     lanes: int = 1
     """Batches in flight."""
@@ -43,6 +46,14 @@ class Schedule:
     amplification: float = 1.0
     host_bytes: int = 0
     device_bytes: int = 0
+
+    @property
+    def slabs(self) -> int:
+        """An upload takes a twentieth as long as filling its slab, so a few spare ones are enough."""
+        return self.readers + max(self.readers // 4, 1)
+
+    def group_chunks(self, form: ChunkFormat) -> int:
+        return max(self.slab_bytes // form.chunk_bytes, 1)
 
 
 class Scheduler:
@@ -81,13 +92,20 @@ class Scheduler:
 
     def _wanted(self, settings: Settings) -> Schedule:
         cores, on_cpu = self.budget.cores, self.machine.kind == "cpu"
-        readers = settings.readers or min(cores if on_cpu or cores <= 4 else cores - 2, 32)
+        readers = settings.readers or min(cores if on_cpu or cores <= 4 else cores - 1, 32)
         decode, reason = self._route(settings.decode, readers)
         size, prefetch = _RULE_OF_THUMB["cpu" if on_cpu else decode]
         prefetch = settings.prefetch if settings.prefetch is not None else prefetch or cores
         batch = self._asked(settings.batch_size) if settings.batch_size else self._usual(size, prefetch + 1)
-        in_flight = self.coverage.bytes(batch) * (prefetch + 1)
-        slab_bytes = 2 ** math.floor(math.log2(min(max(in_flight / (2 * readers), MiB), SLAB_BYTES)))
+        if (
+            decode == "device" and settings.prefetch is None
+        ):  # Smaller batches, but as many streams in flight.
+            prefetch = min(max(size * (prefetch + 1) // self.coverage.bytes(batch) - 1, prefetch), 11)
+        decodes = decode == "host" and any(form.compressed for form in self.formats.values())
+        # Work for every reader twice over, and no more pinning than the job is worth.
+        share = min(self.coverage.bytes(batch) * (prefetch + 1) / 2, self.coverage.once_bytes / 8) / readers
+        largest = _DECODING_SLAB_BYTES if on_cpu or decodes else SLAB_BYTES
+        slab_bytes = 2 ** math.floor(math.log2(min(max(share, MiB), largest)))
         return self._costed(Schedule(batch, prefetch, readers, decode, reason, slab_bytes))
 
     def _route(self, asked: Route | None, readers: int) -> tuple[Route, str]:
@@ -117,6 +135,8 @@ class Scheduler:
         if self.machine.kind == "cpu":  # Enough batches for every core, each of 5 ms to a second.
             rate = self.work.core_bytes_per_second
             size_bytes = min(size_bytes, rate, max(self.coverage.once_bytes / (4 * lanes), rate / 200))
+        else:  # The first batch's reading and the last one's writing overlap with nothing.
+            size_bytes = min(size_bytes, max(self.coverage.once_bytes / 12, 32 * MiB))
         return self.coverage.efficient(evened(self.coverage.box_of(size_bytes, part), part), part)
 
     def _half(self, batch: Box) -> Box:
@@ -135,8 +155,8 @@ class Scheduler:
         )
         host += _PARTS_HELD * output_bytes(self.work, grid.lengths(grid.part), Rows)
         if self.budget.device_bytes:
-            slab = max(schedule.slab_bytes, *(form.encoded_bytes for form in forms))
-            host += 2 * schedule.readers * slab + (lanes + writers) * download_slab_bytes(schedule)
+            slab = max(schedule.group_chunks(form) * form.encoded_bytes for form in forms)
+            host += schedule.slabs * slab + (lanes + writers) * download_slab_bytes(schedule)
             in_lanes += writers * max(objects, default=0)
         return replace(
             schedule,

@@ -18,7 +18,7 @@ from headrace.devices.machine import Machine
 from headrace.engine.budget import Budget, Formats, lane_bytes
 from headrace.engine.layout import Layout, choose_layout, largest_divisor
 from headrace.engine.partition import Coverage
-from headrace.engine.passes import Pass, make_member
+from headrace.engine.passes import Member, Pass, make_member
 from headrace.engine.schedule import Schedule, Scheduler
 from headrace.errors import BudgetError
 from headrace.settings import Settings
@@ -156,7 +156,8 @@ class StepMaker:
 
     def _staged(self, work: Pass, chunks: list[list[int]]) -> tuple[list[Pass], Pass]:
         """The passes that copy variables into these chunks, and `work` reading the copies."""
-        copies, changes = [], {}
+        copies = []
+        moved = {variable.location: (variable.location, variable.chunks) for variable in work.variables}
         for number, (variable, own) in enumerate(zip(work.variables, chunks, strict=False)):
             if tuple(own) != variable.chunks:
                 name = f"{work.name} (staged copy {number + 1})"
@@ -167,22 +168,18 @@ class StepMaker:
                     Pass((make_member(name, copy, copy.plan_for(variable, _STAGED_ARRAY), final=False),))
                 )
                 location = str(unfinished_store(self.folder, name) / _STAGED_ARRAY)
-                changes[variable.location] = {"location": location, "chunks": tuple(own)}
+                moved[variable.location] = location, tuple(own)
                 self._formats[location] = _staged_format(variable.dtype, own)
-        members = []
-        for member in work.members if copies else ():
-            inputs = {
-                key: replace(
-                    wanted, variable=replace(wanted.variable, **changes.get(wanted.variable.location, {}))
-                )
-                for key, wanted in member.plan.inputs.items()
-            }
-            members.append(
-                make_member(
-                    member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final
-                )
-            )
-        return copies, Pass(tuple(members)) if copies else work
+        return copies, Pass(tuple(_reading(member, moved) for member in work.members)) if copies else work
+
+
+def _reading(member: Member, moved: Mapping[str, tuple[str, tuple[int, ...]]]) -> Member:
+    """The member with each input at another location, in other chunks."""
+    inputs = {}
+    for key, wanted in member.plan.inputs.items():
+        location, chunks = moved[wanted.variable.location]
+        inputs[key] = replace(wanted, variable=replace(wanted.variable, location=location, chunks=chunks))
+    return make_member(member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final)
 
 
 def _within(work: Pass, variable: Variable, tile: Mapping[int, int]) -> list[int]:

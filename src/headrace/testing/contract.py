@@ -95,7 +95,8 @@ def _outputs(workload: Workload, store: str | Path, out: Path, **settings: Any) 
     ) as running:
         running.stream()
         result = running.gather()
-    names, outputs = result.card["workloads"][0]["results"], {}
+    names = result.card["workloads"][0]["results"]
+    outputs: Outputs = {}
     if f"{workload.name}.parquet" in names:
         table = result.table()
         outputs |= {name: _flat(table[name].combine_chunks()) for name in table.column_names}
