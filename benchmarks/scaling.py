@@ -2,7 +2,7 @@
 
 python -m benchmarks.scaling efficiency   a compute-bound CPU job, one computing thread per worker
 python -m benchmarks.scaling overhead     the scheduler's and the caller's CPU time for each task
-python -m benchmarks.scaling gpu          one store in process, on one Dask worker, and on two that share the card
+python -m benchmarks.scaling gpu          one store, in process and on one Dask worker
 """
 
 import argparse
@@ -27,7 +27,7 @@ import headrace
 from benchmarks.stores import make_kind, write_repeated
 from headrace.devices.machine import find_machine
 from headrace.outputs import Sum
-from headrace.units import parse_bytes
+from headrace.units import GiB, parse_bytes
 from headrace.workload import Input, Plan, Workload
 
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -147,27 +147,35 @@ def overhead(folder, workers, parts):
     return costs
 
 
+def linked_store(path, size_bytes):
+    """Coordinates in zstd. Beyond the first GiB its chunks are hard links, which are quick to make."""
+    block = make_kind("coordinates-zstd", path, min(size_bytes, GiB))
+    array = zarr.open_array(path)
+    stored, repeats = array.cdata_shape[0], max(round(size_bytes / array.nbytes), 1)
+    array.resize((array.shape[0] * repeats, array.shape[1]))
+    for row in range(stored, stored * repeats):
+        (path / f"c/{row}").mkdir()
+        os.link(path / f"c/{row % stored}/0", path / f"c/{row}/0")
+    return block
+
+
 def gpu(folder, device, size_bytes, repeats):
-    """The median rate of whole `headrace.run` calls, after one that warms up. The ways take turns."""
-    store = folder / "coordinates.zarr"
-    with started_apart(2) as cluster:
-        block = make_kind("coordinates-zstd", store, size_bytes)
-        ways = {"in process": {}, "one Dask worker": {"scheduler": cluster.address, "workers": 1}}
-        ways["two Dask workers"] = {"scheduler": cluster.address, "workers": 2}
+    """The median rate of whole `headrace.run` calls, after one that warms up. The two ways take turns."""
+    with started_apart(1, "--preload", "headrace.engine.pipeline") as cluster:
+        block = linked_store(store := folder / "coordinates.zarr", size_bytes)
+        ways = {"in process": {}, "one Dask worker": {"scheduler": cluster.address}}
         rates = {name: [] for name in ways}
-        for names in (list(ways)[:2], list(ways)[2:]):
-            for name in names * (repeats + 1):
-                seconds, result = timed("stats", store, folder / "out", device=device, **ways[name])
-                np.testing.assert_allclose(
-                    result.table()["mean"][0].as_py(), block.mean(dtype="f8"), rtol=1e-9
-                )
-                rates[name].append(result.card["input_bytes"] / seconds / 1e9)
+        for name in list(ways) * (repeats + 1):
+            seconds, result = timed("stats", store, folder / "out", device=device, **ways[name])
+            np.testing.assert_allclose(result.table()["mean"][0].as_py(), block.mean(dtype="f8"), rtol=1e-9)
+            rates[name].append(result.card["input_bytes"] / seconds / 1e9)
+            streaming = result.card["workers"][0]["active_seconds"]
+            print(
+                f"{name}: {rates[name][-1]:.1f} GB/s; {seconds:.3f} s, of which {streaming:.3f} s streaming"
+            )
     medians = {name: statistics.median(own[1:]) for name, own in rates.items()}
     for name, rate in medians.items():
-        each = " ".join(f"{one:.1f}" for one in rates[name])
-        print(
-            f"{name}: {rate:.1f} GB/s, {rate / medians['in process']:.0%} of in process (each call: {each})"
-        )
+        print(f"median {name}: {rate:.1f} GB/s, {rate / medians['in process']:.0%} of in process")
     return medians
 
 
@@ -177,7 +185,7 @@ def main():
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--seconds", type=float, default=20, help="of the compute-bound job on one worker")
     parser.add_argument("--parts", type=int, default=1000)
-    parser.add_argument("--size", type=parse_bytes, default="24GiB")
+    parser.add_argument("--size", type=parse_bytes, default="16GiB")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     machine = find_machine("cuda" if options.what == "gpu" else "cpu")

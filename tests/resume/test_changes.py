@@ -1,6 +1,7 @@
 import json
 import os
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import headrace
 from headrace.api.run import check_job, open_run
 from headrace.errors import InputError
 from headrace.job import make_job
+from headrace.workload import Input
 from support import runs
 
 
@@ -109,6 +111,21 @@ def test_a_class_edited_at_a_prompt_is_refused(store, out):
     assert run(WORKLOAD)["parts_resumed"]
     with pytest.raises(InputError, match="the code of mine"):
         run(WORKLOAD.replace(*EDITS["helper"]))
+
+
+def test_a_plan_that_changes_without_its_code_is_refused(store, out, monkeypatch):
+    class Windowed(runs.Reduced):
+        def plan(self, source):
+            halo = {"row": (int(os.environ["HALO"]), 0)}
+            return replace(
+                super().plan(source), inputs={"x": Input(source.variable(), halo=halo, boundary="wrap")}
+            )
+
+    monkeypatch.setenv("HALO", "1")
+    headrace.run(Windowed, store, out)
+    monkeypatch.setenv("HALO", "2")
+    with pytest.raises(InputError, match="the plan of windowed changed"):
+        headrace.run(Windowed, store, out)
 
 
 def test_overwrite_removes_only_what_headrace_wrote(store, out):

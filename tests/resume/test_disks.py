@@ -82,14 +82,16 @@ def test_nothing_is_published_before_what_it_vouches_for_is_durable(store, out, 
         def moved(source, target):
             source, target = Path(source), Path(target)
             pending = {name for name in set(unflushed_names) if name.parent.name != "temporary"}
-            vouches = target.suffix == ".npz" or target.name == "run.json"
+            vouches = target.suffix == ".part" or (
+                target.name == "run.json" and '"complete"' in source.read_text()
+            )
             is_object = "c" in target.relative_to(out).parts
             if vouches or is_object or target.suffix == ".parquet":
                 faults.extend([f"{target} was not flushed"] * (source not in flushed))
-            if target.suffix == ".npz":  # A part holds two rows of chunks.
+            if target.suffix == ".part":  # A part holds two rows of chunks.
                 own = {str(2 * int(target.stem) + i) for i in (0, 1)}
                 faults.extend(f"{target} came before {name}" for name in pending if name.parent.name in own)
-            if target.name == "run.json":
+            if vouches and target.name == "run.json":
                 faults.extend(f"the card came before {name}" for name in pending)
             move(source, target)
             if vouches or is_object or target.suffix == ".parquet" or target == out / "array.zarr":

@@ -98,7 +98,7 @@ def status(out):
 
 def markers(out):
     """Each marker, with what would change if its part were done again."""
-    paths = Path(out).glob(".headrace/parts/*/*.npz")
+    paths = Path(out).glob(".headrace/parts/*/*.part")
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 

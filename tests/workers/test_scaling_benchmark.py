@@ -8,7 +8,7 @@ from headrace.units import MiB
 
 @pytest.fixture
 def _one_cluster(apart, monkeypatch):
-    monkeypatch.setattr(scaling, "started_apart", lambda workers: nullcontext(apart))
+    monkeypatch.setattr(scaling, "started_apart", lambda *_: nullcontext(apart))
 
 
 def test_efficiency_is_measured_for_each_count(tmp_path):

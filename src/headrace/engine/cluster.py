@@ -45,7 +45,7 @@ class Cluster:
     ) -> None:
         self.name = "the local Dask cluster" if local else f"the Dask cluster at {address}"
         self.barred: set[str] = set()
-        """Workers whose device has faulted."""
+        """Workers whose device has faulted, or that could not load the job."""
         self.client: Any = None
         self.local = local
         self._turns: dict[str, int] = {}
@@ -126,9 +126,15 @@ class Cluster:
         try:
             if "://" not in address and Path(address).is_file():  # From `dask scheduler --scheduler-file`.
                 address = json.loads(Path(address).read_bytes())["address"]
-            self.client = await client(
-                address, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS, security=security
+            # A local scheduler is surely there, however busy its machine.
+            seconds = WAIT_SECONDS if self.local else CONNECT_SECONDS
+            starting = client(
+                address, asynchronous=True, set_as_default=False, timeout=seconds, security=security
             )
+            self.client = (
+                starting if isinstance(starting, distributed.Client) else None
+            )  # To close it if it fails.
+            self.client = await starting
         except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
             raise InputError(
                 f"Cannot reach {self.name} ({error}). Give --scheduler the address that `dask scheduler` prints, "
@@ -136,6 +142,8 @@ class Cluster:
             ) from error
 
     async def _disconnect(self) -> None:
+        self._loop.set_exception_handler(lambda loop, context: None)  # Dask leaves loose ends if cut off.
+        self._connected.cancel()
         if self.client:
             await self.client.close()
 

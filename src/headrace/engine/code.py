@@ -11,52 +11,67 @@ import inspect
 import linecache
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 from headrace.kernels import CudaSource
 
-_LIBRARIES = (
-    str(Path(__file__).parents[1]),
-    *(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")),
-)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def is_users(module: str) -> bool:
-    """Whether a module is neither built in nor installed."""
-    if module in sys.builtin_module_names or module.partition(".")[0] == "headrace":
+def is_users(module: str | None) -> bool:
+    """Whether a module is neither Python's own, nor headrace's, nor installed."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package == "headrace" or package in sys.builtin_module_names:
         return False
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return not file.startswith(_LIBRARIES) and "site-packages" not in file
+    if not file or package == "__main__":
+        return True
+    return not file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    folder = Path(file).parents[Path(file).stem == "__init__"]
+    return any(folder.glob("*.dist-info"))
 
 
 def fingerprint(workload: type) -> list[str]:
-    """The class's methods, and the user's functions, kernels and literal constants that those name."""
-    return list(_walk(workload, set()))
+    """The class's methods, and the user's functions, kernels and constants that those name."""
+    return list(_Walk(workload).visit(workload))
 
 
-def _walk(thing: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(thing, property):
-        thing = thing.fget
-    thing = inspect.getattr_static(thing, "__wrapped__", thing)  # Numba's and functools' decorators.
-    thing = thing.__func__ if isinstance(thing, staticmethod | classmethod) else thing
-    if id(thing) in seen:
-        return
-    seen.add(id(thing))
-    if isinstance(thing, CudaSource):
-        with contextlib.suppress(OSError):
-            yield thing.text()
-    elif isinstance(thing, type):
-        for cls in (cls for cls in thing.__mro__ if is_users(cls.__module__)):
-            for _, member in sorted(vars(cls).items()):
-                yield from _walk(member, seen)
-    elif isinstance(thing, FunctionType) and is_users(thing.__module__):
-        yield from _function(thing, seen)
+class _Walk:
+    def __init__(self, workload: type) -> None:
+        self._seen: set[int] = set()
+        self._package = workload.__module__.partition(".")[0]
+
+    def _counts(self, module: str | None) -> bool:
+        """The package of an installed workload counts too."""
+        return is_users(module) or (module or "").partition(".")[0] == self._package != "headrace"
+
+    def visit(self, thing: Any) -> Iterator[str]:
+        if isinstance(thing, property):
+            thing = thing.fget
+        thing = inspect.getattr_static(thing, "__wrapped__", thing)  # Numba's and functools' decorators.
+        thing = thing.__func__ if isinstance(thing, staticmethod | classmethod) else thing
+        if id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        if isinstance(thing, CudaSource):
+            with contextlib.suppress(OSError):
+                yield thing.text()
+        elif isinstance(thing, type):
+            for cls in (cls for cls in thing.__mro__ if self._counts(cls.__module__)):
+                for _, member in sorted(vars(cls).items()):
+                    yield from self.visit(member)
+        elif isinstance(thing, FunctionType) and self._counts(thing.__module__):
+            yield from _function(thing, self.visit)
 
 
-def _function(function: FunctionType, seen: set[int]) -> Iterator[str]:
+def _function(function: FunctionType, visit: Callable[[Any], Iterator[str]]) -> Iterator[str]:
     codes = list(_nested(function.__code__))
     for code in codes:
         constants = [_constant(value) for value in code.co_consts if not isinstance(value, CodeType)]
@@ -67,10 +82,10 @@ def _function(function: FunctionType, seen: set[int]) -> Iterator[str]:
     for name in names:
         if name in literals:
             yield f"{name} = {literals[name]}"
-        yield from _walk(function.__globals__[name], seen)
+        yield from visit(function.__globals__[name])
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # An empty cell.
-            yield from _walk(cell.cell_contents, seen)
+            yield from visit(cell.cell_contents)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

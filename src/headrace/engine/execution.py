@@ -1,6 +1,5 @@
 """One attempt at a prepared job: stream the parts that are missing, gather the results."""
 
-import json
 import time
 import uuid
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from headrace.engine.verdict import judge
 from headrace.engine.workers import Workers
 from headrace.errors import DeviceFaultError, DeviceMemoryError, InputError
 from headrace.outputs import Tiles
-from headrace.storage.durable import sync, write_text, writing
+from headrace.storage.durable import sync, writing
 from headrace.units import format_bytes
 
 Progress = Callable[[int, int], None]
@@ -133,7 +132,7 @@ class Attempt:
         return self._save(card | judge(card))
 
     def _save(self, card: Card) -> Card:
-        write_text(self.ledger.out / CARD, json.dumps(card, indent=1))
+        self.ledger.write_card(card)
         self.card = card
         return card
 

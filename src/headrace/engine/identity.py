@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from headrace.engine.code import fingerprint
 from headrace.engine.parts import Markers
+from headrace.engine.passes import Pass
 from headrace.engine.steps import Step
+from headrace.outputs import Rows
 from headrace.source import Coordinate, Source, Variable
 from headrace.storage.opening import open_reader
 from headrace.storage.tiles import strict_json
@@ -96,6 +98,22 @@ def job_identity(workloads: Sequence[Workload], store: str) -> Identity:
         if code := fingerprint(type(workload)):
             # Bytecode differs between Pythons, and `differences` compares only what both sides have.
             identity[f"the code of {workload.name} (Python 3.{sys.version_info.minor})"] = _digest(code)
+    return identity
+
+
+def plan_identity(passes: Sequence[Pass]) -> Identity:
+    """What decides the shape of batches and results, for a plan that follows more than its parameters."""
+    identity = {}
+    for member in (member for work in passes for member in work.members):
+        inputs = [
+            (feed.variable.name, feed.dtype, feed.order, [(a.extent, a.halo, a.boundary) for a in feed.axes])
+            for feed in member.feeds.values()
+        ]
+        outputs = {
+            name: out if isinstance(out, Rows) else type(out).__name__
+            for name, out in member.plan.outputs.items()
+        }
+        identity[f"the plan of {member.name}"] = _digest([member.plan.split, inputs, outputs])
     return identity
 
 

@@ -3,22 +3,23 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from headrace.errors import InputError, StorageError
-from headrace.storage.durable import TEMPORARY_SUFFIX, sync, write_text, writing
+from headrace.storage.durable import TEMPORARY_SUFFIX, replacing, sync, write_text, writing
 
 FORMAT = 1
 """Of the manifest, the markers, the run card, and the notes in result files."""
 FOLDER = ".headrace"
 CARD = "run.json"
 PAGES = ("report.html", "trace.json")
+MARKER_SUFFIX = ".part"
 _WORKING = ("temporary", "parts", "arrays")
 _PROBE_SECONDS = 0.1  # Longer than `check_free` holds the lock.
 
@@ -69,7 +70,7 @@ class Ledger:
 
     def holds_work(self, manifest: Manifest) -> bool:
         """Whether starting afresh would lose anything."""
-        markers = (self.folder / "parts").glob("*/[0-9]*.npz")
+        markers = (self.folder / "parts").glob(f"*/*{MARKER_SUFFIX}")
         return any(markers) or any((self.out / name).exists() for name in manifest.results)
 
     def check_free(self, results: Iterable[str], inputs: Iterable[str | Path]) -> None:
@@ -89,8 +90,9 @@ class Ledger:
                 raise InputError(
                     f"{self.out / name} exists, and headrace did not write it. Choose another --out."
                 )
+        out = self.out.resolve()
         for path in inputs if ours else ():
-            if any(Path(path).resolve().is_relative_to((self.out / name).resolve()) for name in ours):
+            if any(map(Path(path).resolve().is_relative_to, (out / name for name in ours))):
                 raise InputError(
                     f"The input {path} is a result in {self.out}, and would be lost. Choose another --out."
                 )
@@ -122,7 +124,20 @@ class Ledger:
             for name in old.results if old else ():
                 if name.endswith((".parquet", ".zarr")):
                     self.discard(self.out / Path(name).name)
-        write_text(self.folder / "manifest.json", json.dumps(asdict(manifest), indent=1))
+        # Its name is flushed with the folders for the markers, before there is any marker.
+        with replacing(self.folder / "manifest.json", sync_folder=False) as temporary:
+            temporary.write_text(json.dumps(vars(manifest), indent=1), "utf-8")
+
+    def write_card(self, card: Mapping[str, Any]) -> None:
+        """Only a card that says `complete` is flushed. Any other promises nothing, and is replaced soon."""
+        path = self.out / CARD
+        if card["status"] == "complete":
+            write_text(path, json.dumps(card, indent=1))
+            return
+        temporary = self.folder / f".card{TEMPORARY_SUFFIX}"
+        with writing(path):
+            temporary.write_text(json.dumps(card, indent=None if card["status"] == "running" else 1), "utf-8")
+            temporary.replace(path)
 
     def withdraw(self) -> None:
         """Remove the card and the pages, before anything that they vouch for changes."""

@@ -1,8 +1,7 @@
 """What a part has produced so far, and the marker that commits it."""
 
-import os
+import itertools
 import uuid
-import zipfile
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -12,11 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.engine import bundles
 from headrace.engine.computing import Key
 from headrace.engine.feeds import Indexes
+from headrace.engine.ledger import MARKER_SUFFIX
 from headrace.engine.passes import users_code
 from headrace.engine.record import Record
 from headrace.engine.steps import Step
+from headrace.errors import WorkloadError
 from headrace.outputs import Partial, Reduction, start
 from headrace.storage.durable import sync, writing
 from headrace.storage.tiles import sync_names
@@ -96,46 +98,41 @@ class Markers:
         self._temporaries = step.temporaries
 
     def publish(self, part: int, arrays: Mapping[Key, Partial], stamps: list[Stamps]) -> None:
-        entries: dict[str, Any] = {
-            f"output/{member}/{name}/{i}": array
+        entries = {
+            f"{member}/{name}/{i}": np.asarray(array)
             for (member, name), partial in arrays.items()
             for i, array in enumerate(partial)
         }
+        if loose := [name for name, array in entries.items() if array.dtype.hasobject]:
+            raise WorkloadError(
+                f"The output {loose[0]} holds Python objects. Return numbers or fixed-width text."
+            )
         for number, (chunks, own) in enumerate(stamps):
             entries |= {f"chunks/{number}": chunks, f"stamps/{number}": own}
         temporary = self._temporaries / uuid.uuid4().hex
         with writing(self._path(part)):
-            with temporary.open("wb") as file:
-                np.savez(file, **entries)
-                file.flush()
-                os.fsync(file.fileno())
+            bundles.write(temporary, entries)
             temporary.replace(self._path(part))
             sync(self.folder)
 
     def finished(self, known: Container[int] = ()) -> set[int]:
         """The parts that have a marker. Those in `known` are not checked again."""
-        parts = (int(path.stem) for path in self.folder.glob("*.npz") if path.stem.isdecimal())
+        parts = (int(path.stem) for path in self.folder.glob(f"*{MARKER_SUFFIX}") if path.stem.isdecimal())
         return {part for part in parts if part in known or self.has(part)}
 
     def has(self, part: int) -> bool:
         """A marker that the disk has damaged counts as absent, so its part is done again."""
-        try:
-            with zipfile.ZipFile(self._path(part)) as archive:
-                return archive.testzip() is None and "stamps/0.npy" in archive.namelist()
-        except Exception:  # Damage shows as any of a dozen errors.
-            return False
+        return bundles.is_sound(self._path(part))
 
     def arrays(self, part: int, member: str, outputs: Mapping[str, int]) -> dict[str, Partial]:
         """`outputs` says how many arrays each has."""
-        with np.load(self._path(part)) as saved:
-            return {
-                name: tuple(saved[f"output/{member}/{name}/{i}"] for i in range(n))
-                for name, n in outputs.items()
-            }
+        names = [f"{member}/{name}/{i}" for name, count in outputs.items() for i in range(count)]
+        saved = iter(bundles.read(self._path(part), names))
+        return {name: tuple(itertools.islice(saved, count)) for name, count in outputs.items()}
 
     def stamps(self, part: int, variable: int) -> Stamps:
-        with np.load(self._path(part)) as saved:
-            return saved[f"chunks/{variable}"], saved[f"stamps/{variable}"]
+        chunks, stamps = bundles.read(self._path(part), [f"chunks/{variable}", f"stamps/{variable}"])
+        return chunks, stamps
 
     def _path(self, part: int) -> Path:
-        return self.folder / f"{part}.npz"
+        return self.folder / f"{part}{MARKER_SUFFIX}"

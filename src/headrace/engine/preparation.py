@@ -7,7 +7,14 @@ from typing import Any
 
 from headrace.devices.machine import Machine, find_machine
 from headrace.engine.budget import Budget, budget_of
-from headrace.engine.identity import Identity, WatchedSource, changed_chunks, differences, job_identity
+from headrace.engine.identity import (
+    Identity,
+    WatchedSource,
+    changed_chunks,
+    differences,
+    job_identity,
+    plan_identity,
+)
 from headrace.engine.ledger import Ledger, Manifest
 from headrace.engine.passes import Member, Pass, plan_passes
 from headrace.engine.schedule import Schedule
@@ -57,7 +64,7 @@ def plan_job(job: Job) -> Planned:
     source = open_source(job.store, cache=job.settings.cache)
     identity = job_identity(job.workloads, source.location)
     passes = plan_passes(job.workloads, WatchedSource(source, identity))
-    return Planned(job, source, passes, dict(identity))
+    return Planned(job, source, passes, identity | plan_identity(passes))
 
 
 def prepare(

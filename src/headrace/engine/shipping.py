@@ -1,12 +1,15 @@
 """Packing a step for workers, which may be unable to import the workload."""
 
 import contextlib
+import io
+import linecache
+import marshal
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -24,6 +27,32 @@ class Shipment(NamedTuple):
     work: bytes
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the name and the text of each function's file or cell, so that an error can show the user's line."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):
+            lines = linecache.getlines(thing.co_filename)  # One list for each file, so it is pickled once.
+            return _code_with_text, (marshal.dumps(thing), lines, sys.version_info[:2])
+        return super().reducer_override(thing)
+
+
+def _code_with_text(marshalled: bytes, lines: list[str], python: tuple[int, int]) -> CodeType:
+    if python != sys.version_info[:2]:
+        raise ValueError(
+            f"It was compiled by Python {python[0]}.{python[1]}, and this is {sys.version.split()[0]}"
+        )
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
+    return code
+
+
+def _pickled(work: object) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(work)
+    return buffer.getvalue()
+
+
 def pack(step: Step, schedule: Schedule, settings: Settings) -> Shipment:
     """A user's module travels whole if it can, so that a long-lived worker never runs an old copy of it."""
     # Labels and coordinates can be as long as the store, and only gathering needs them.
@@ -33,9 +62,9 @@ def pack(step: Step, schedule: Schedule, settings: Settings) -> Shipment:
     modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users(name)]
     folders = [str(Path(file).parent) for module in modules if (file := getattr(module, "__file__", None))]
     with contextlib.suppress(Exception), _by_value(modules):
-        return Shipment(folders, cloudpickle.dumps(work))
+        return Shipment(folders, _pickled(work))
     try:
-        return Shipment(folders, cloudpickle.dumps(work))
+        return Shipment(folders, _pickled(work))
     except Exception as error:
         raise InputError(
             f"{step.name} cannot be sent to workers. {blame(error)}\n"

@@ -20,7 +20,7 @@ from distributed import KilledWorker
 
 from headrace.engine import cluster as clusters
 from headrace.engine.cluster import Cluster
-from headrace.engine.driver import ClusterError, WorkerLostError
+from headrace.engine.driver import ATTEMPTS, ClusterError, WorkerLostError
 from headrace.engine.record import PartReport
 from headrace.engine.schedule import Schedule
 from headrace.engine.shipping import Shipment
@@ -30,6 +30,8 @@ from headrace.errors import TransientError
 _TASK_SECONDS = 1.0
 """Short parts travel together, so that the scheduler's cost stays small beside the work."""
 _STOP_SECONDS = 2
+LOAD_SECONDS = 180
+"""How long a worker may take to build its engine before the run does without it."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Team:
         self._numbers = itertools.count()
         self._background: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
-        self._part_seconds = math.inf
+        self._part_seconds, self._failed_loads = math.inf, 0
         self._assembled = asyncio.Event()
         try:
             cluster.spawn(self._assemble()).result()
@@ -99,13 +101,20 @@ class Team:
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._background.discard(task)
-        if not task.cancelled() and task.exception():
-            self._failure = self._failure or task.exception()
+        # Dask's own cancellations can surface here too, and must not pass for an orderly end.
+        if failure := self._cluster.lost() if task.cancelled() else task.exception():
+            self._failure = self._failure or failure
             self._assembled.set()
 
     async def _assemble(self) -> None:
+        """Wait for every engine, so that the first parts are spread evenly; but not long for a straggler."""
         self._start(self._watch())
-        await self._assembled.wait()
+        while not self._assembled.is_set() and not self._ready():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._assembled.wait(), clusters.WAIT_SECONDS)
+
+    def _ready(self) -> list[_Member]:
+        return [member for member in self._members.values() if member.ready]
 
     async def _wake(self) -> None:
         self._dispatch()
@@ -113,11 +122,10 @@ class Team:
     async def _watch(self) -> None:
         """Follow the workers as they come and go."""
         roster = await self._cluster.muster(self._placement.count if self._cluster.local else 1)
-        staffed, emptied = time.monotonic(), 0
+        staffed = time.monotonic()
         while True:
             for member in [member for member in self._members.values() if member.address not in roster]:
                 self._dismiss(member)
-                emptied += not member.ready
             for address, turn in roster.items():
                 room = self._placement.elastic or len(self._members) < self._placement.count
                 if room and address not in self._members:
@@ -127,11 +135,6 @@ class Team:
                 staffed = time.monotonic()
             elif time.monotonic() - staffed > clusters.WAIT_SECONDS:
                 raise self._cluster.deserted(clusters.WAIT_SECONDS)
-            if emptied >= 3 * self._placement.count and not any(m.ready for m in self._members.values()):
-                raise ClusterError(
-                    f"The workers of {self._cluster.name} die as they load the job, perhaps for lack of memory. "
-                    "Lower --workers or --host-memory, and run the same command again."
-                )
             await asyncio.sleep(clusters.POLL_SECONDS)
             roster = await self._cluster.roster()
             self._dispatch()
@@ -139,17 +142,17 @@ class Team:
     async def _enrol(self, member: _Member) -> None:
         arguments = self._name, self._placement.device, member.turn, *self._shipment
         try:
-            await _unless_gone(member, self._cluster.ask(member.address, start_engine, *arguments))
+            async with asyncio.timeout(LOAD_SECONDS):
+                await _unless_gone(member, self._cluster.ask(member.address, start_engine, *arguments))
             member.ready = True
-        except WorkerLostError:
-            pass
-        except OSError:  # It is dying, or out of reach.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(member.gone.wait(), clusters.CONNECT_SECONDS)
-            if not member.gone.is_set():
+        except (WorkerLostError, OSError):  # It has died, hangs, or is out of the scheduler's reach.
+            self._cluster.barred.add(member.address)
+            self._dismiss(member)
+            self._failed_loads += 1
+            if self._failed_loads >= ATTEMPTS * self._placement.count and not self._ready():
                 raise ClusterError(
-                    f"The scheduler cannot reach the Dask worker at {member.address}. Remove that worker, "
-                    "and run the same command again."
+                    f"The workers of {self._cluster.name} die as they load the job, perhaps for lack of memory. "
+                    "Lower --workers or --host-memory, and run the same command again."
                 ) from None
         if self._members and all(each.ready for each in self._members.values()):
             self._assembled.set()
@@ -161,7 +164,7 @@ class Team:
             del self._members[member.address]
 
     def _dispatch(self) -> None:
-        ready = [member for member in self._members.values() if member.ready]
+        ready = self._ready()
         while self._backlog and ready and not self._failure:
             member = min(ready, key=lambda member: len(member.tasks))
             if len(member.tasks) >= self._seats:
