@@ -216,7 +216,7 @@ def test_workers_keep_the_order_across_files_and_shards(load, out, monkeypatch):
 
 def test_the_store_opens_in_xarray(load, out):
     load({"a.smi": CLEAN})
-    assert xr.open_zarr(out, consolidated=False).fingerprints.ids.values.tolist() == NAMES
+    assert xr.open_zarr(out, consolidated=True).fingerprints.ids.values.tolist() == NAMES
 
 
 def test_an_interrupted_import_leaves_the_old_store(load, out, tmp_path):

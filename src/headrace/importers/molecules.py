@@ -19,7 +19,7 @@ import numpy as np
 import zarr
 
 from headrace.errors import HeadraceError, InputError, require
-from headrace.storage.creation import compressors, new_store
+from headrace.storage.creation import compressors, consolidate, new_store
 from headrace.storage.durable import replacing
 from headrace.units import MiB
 from headrace.workloads.molecular.compound_files import open_compounds
@@ -87,6 +87,7 @@ def import_molecules(
                 f"No record of {', '.join(map(str, paths[:3]))} could be used. {rejected.sentences()[0]} "
                 "Check the file's format, or name its SMILES column."
             )
+        consolidate(folder)
         rejected.publish()
     report(total_bytes, total_bytes)
     return {
