@@ -11,6 +11,7 @@ import zarr
 import headrace
 from headrace.errors import InputError
 from headrace.importers.molecules import import_molecules
+from headrace.testing import check_workload
 from headrace.workloads.molecular.tanimoto import Tanimoto
 from support.fingerprints import all_scores, nci_smiles, random_fingerprints, write_store
 
@@ -240,3 +241,10 @@ def test_changed_queries_do_not_resume_an_old_search(tmp_path, store, library):
     zarr.open_array(queries / "fingerprints")[:] = library[2:4]
     with pytest.raises(InputError, match="changed"):
         headrace.run("tanimoto", store, **job)
+
+
+def test_the_workload_keeps_the_contract(tmp_path, device):
+    library = random_fingerprints(60, 166)
+    params = {"queries": saved(tmp_path / "q.npy", library[:3]), "k": 25, "threshold": 0.15}
+    store = write_store(tmp_path / "s.zarr", library, [str(row) for row in range(60)])
+    assert check_workload("tanimoto", store, params, device=device)
