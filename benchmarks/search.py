@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import math
-import os
 import random
 import statistics
 import tempfile
@@ -17,6 +16,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks.bound_jobs import BoundJob, Churn
+from benchmarks.replay import METHODS, Recording, outcomes
 from headrace.engine.preparation import plan_job
 from headrace.job import make_job
 from headrace.tuning.bench import LiveBench
@@ -27,14 +27,14 @@ from headrace.tuning.search import search
 from headrace.tuning.space import StepSpace
 from headrace.tuning.sweep import make_sweep, timed_step
 from headrace.tuning.trials import Point
-from headrace.units import exact_bytes, parse_bytes
+from headrace.units import exact_bytes, format_rate, parse_bytes
 
 SHARE_OF_THE_GRID = 0.2
-_RETIMED, _RETIMINGS = 6, 2
+_RETIMED, _RETIMINGS = 5, 2
 JOBS = {
-    "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 3, 5, 7), (4, 8, 12, 16)),
-    "read": (BoundJob("stats", "coordinates-raw"), (512, 128, 64, 32), (1, 3, 7, 11), (6, 10, 14, 20)),
-    "compute": (BoundJob(Churn(), "coordinates-raw"), (1024, 256, 64, 32), (0, 1, 3, 7), (2, 4, 8, 14)),
+    "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 3, 7, 11), (4, 8, 14, 20)),
+    "read": (BoundJob("stats", "coordinates-raw"), (256, 64, 32, 16), (1, 3, 7, 11), (6, 10, 14, 20)),
+    "compute": (BoundJob(Churn(), "coordinates-raw"), (512, 128, 32, 16), (0, 1, 3, 7), (2, 4, 8, 14)),
 }
 """Each job, and its grid: batches to the store, prefetch depths, readers."""
 
@@ -42,7 +42,6 @@ JOBS = {
 @contextmanager
 def open_bench(job, options, budget_seconds):
     store = job.store(options.stores, options.size)
-    os.sync()
     with tempfile.TemporaryDirectory() as out:
         sweep = make_sweep(
             make_job(job.workload, store, out, {}, {"device": options.device}), {}, 1, None, False
@@ -98,25 +97,81 @@ def _recorded(point, trials):
     }
 
 
+def save(name, options):
+    recording = record(name, options)
+    text = json.dumps(recording).replace('{"batch', '\n{"batch').replace(" \n", "\n")
+    (options.folder / f"{name}.json").write_text(text + "\n")
+    print(
+        f"{name}: {len(recording['points'])} points in {recording['grid_seconds']} s on {recording['hardware']}"
+    )
+
+
+def replay(name, options):
+    recording = Recording(options.folder / f"{name}.json")
+    saved, usual = recording.saved, recording.share_of_the_best(recording.listed[0])
+    print(
+        f"{saved['job']}, recorded on {saved['hardware']}: {len(recording.points)} points in {saved['grid_seconds']} s"
+    )
+    print(
+        f"  best {format_rate(max(recording.rates.values()))}, noise {recording.noise:.1%}, starting point {usual:.1%}"
+    )
+    for label, method in METHODS.items():
+        shares = outcomes(recording, method, SHARE_OF_THE_GRID, options.seeds)
+        near = statistics.fmean(share >= 0.95 for share in shares)
+        print(
+            f"  {label:10} mean {statistics.fmean(shares):.1%} of the best, within 5% in {near:.0%} of {len(shares)}"
+        )
+
+
+def live(name, options):
+    """The search is free to leave the grid. Its choice and the grid's best two are then timed in turns."""
+    recording = Recording(options.folder / f"{name}.json")
+    grid_seconds, options.seconds = recording.saved["grid_seconds"], recording.saved["trial_seconds"]
+    with open_bench(JOBS[name][0], options, SHARE_OF_THE_GRID * grid_seconds) as bench:
+        bench.later_shares = (0, 0)
+        chosen = search(bench.space, bench).best
+        spent, count, bench.clock.budget_seconds = bench.clock.spent_seconds, len(bench.trials), math.inf
+        rivals = sorted(recording.rates, key=recording.rates.get)[-2:]
+        trials = {point: [] for point in (chosen, *rivals)}
+        for point in [*trials] * options.rounds:
+            trials[point].append(bench.run(point, "repeat", "", options.seconds))
+    rate, best = _mean_rate(trials[chosen]), max(_mean_rate(trials[point]) for point in rivals)
+    print(
+        f"{name} on {bench.space.machine.name}: {count} trials in {spent / grid_seconds:.0%} of the grid's time"
+    )
+    print(f"  chose {chosen}: {format_rate(rate)}, {rate / best:.1%} of the grid's best, {format_rate(best)}")
+    for trial in bench.trials if options.verbose else ():
+        print(
+            "   ",
+            *trial.point.settings().values(),
+            trial.phase,
+            trial.status,
+            trial.bytes_per_second,
+            trial.reason,
+        )
+
+
+MODES = {"record": save, "replay": replay, "live": live}
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=("record", "replay", "live"))
+    parser.add_argument("mode", choices=(*MODES, "record+live"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--size", type=parse_bytes, default="8GiB")
-    parser.add_argument("--seconds", type=float, default=0.15, help="length of a trial")
+    parser.add_argument("--size", type=parse_bytes, default="4GiB")
+    parser.add_argument("--seconds", type=float, default=0.1, help="length of a trial")
     parser.add_argument("--points", type=int, help="record only this many")
     parser.add_argument("--stores", type=Path, help="where to make the stores")
+    parser.add_argument("--seeds", type=int, default=200, help="replays of each method")
+    parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")
+    parser.add_argument("--verbose", action="store_true", help="list the live trials")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory(dir=options.stores) as stores:
         options.stores = Path(stores)
-        for name in options.jobs:
-            recording = record(name, options)
-            (options.folder / f"{name}.json").write_text(
-                json.dumps(recording).replace('{"batch', '\n{"batch') + "\n"
-            )
-            print(f"{name}: {len(recording['points'])} points in {recording['grid_seconds']} s", flush=True)
+        for mode, name in itertools.product(options.mode.split("+"), options.jobs):
+            MODES[mode](name, options)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from headrace.tuning.diagnosis import Diagnosis
 from headrace.units import format_rate, format_seconds
 
 _WORTH_SAYING = 1.05
+_NEARLY = 0.7
 _AS_GOOD = 0.85
 _CACHE_TEXTS = {
     "cached": "The store is in the page cache. The trials read it from there, and so will a run that starts soon.",
@@ -19,11 +20,15 @@ _CACHE_TEXTS = {
 }
 
 
-def find_bottleneck(diagnosis: Diagnosis, queued_at: str) -> str:
-    """The stage with the lowest ceiling. `queued_at` is where the winner's batches waited."""
-    if queued_at == "overhead" or queued_at not in diagnosis.ceilings:
+def find_bottleneck(diagnosis: Diagnosis, queued_at: str, rate: float) -> str:
+    """The stage whose ceiling the job nearly reaches; failing that, the one where the winner's batches queued.
+
+    Stages slow each other through the cores and memory that they share, so a job may be far below every ceiling.
+    """
+    ceilings = diagnosis.ceilings
+    if queued_at not in ceilings or rate < _NEARLY * min(ceilings.values()):
         return queued_at
-    return min(diagnosis.ceilings, key=diagnosis.ceilings.__getitem__)
+    return min(ceilings, key=ceilings.__getitem__)
 
 
 def describe_diagnosis(diagnosis: Diagnosis, rate: float, cache: str) -> dict[str, Any]:

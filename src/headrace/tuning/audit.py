@@ -62,14 +62,14 @@ class Audit:
         """A result that cannot be read is a fault like any other."""
         member = self._member
         try:
-            if member.outputs(Rows) or member.outputs(Tiles):
+            if any(isinstance(output, Rows | Tiles) for output in member.plan.outputs.values()):
                 self._compare_boxes(out)
             else:
                 self._compare_table(out / f"{member.name}.parquet")
         except HeadraceError:
             raise
         except (OSError, ValueError, KeyError, RuntimeError, pa.ArrowException) as error:
-            self.errors["the stored result"].first_fault = f"it cannot be read ({str(error):.200})"
+            self.errors["the stored result"].first_fault = f"it cannot be read ({error!s:.200})"
 
     def finished_columns(self) -> Columns:
         """The table of reductions, from the recomputed parts and the run's own partials for the rest."""

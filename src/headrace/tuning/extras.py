@@ -15,7 +15,7 @@ def time_baseline(bench: LiveBench, best: Point, rate: float) -> Trial | None:
     slowest_rate = rate / (
         best.workers * max(schedule.readers, schedule.lanes) * (8 if best.decode == "device" else 1)
     )
-    affordable_bytes = max(round(slowest_rate * 2 * bench.seconds / WAVES), 1)
+    affordable_bytes = 2 ** round(slowest_rate * 2 * bench.seconds / WAVES).bit_length()
     size = best.batch_size if schedule.batch_bytes <= affordable_bytes else exact_bytes(affordable_bytes)
     point = bench.space.rule_of_thumb(
         {"batch_size": size, "prefetch": 0, "readers": 1, "workers": 1, "decode": "host"}

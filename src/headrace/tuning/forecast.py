@@ -1,12 +1,20 @@
 """How long the whole job will take with the winning settings."""
 
+import logging
+import threading
 import time
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from headrace.engine import results
+from headrace.engine.execution import Attempt
 from headrace.engine.parts import Markers, merge
-from headrace.engine.preparation import Prepared
+from headrace.engine.passes import Member
+from headrace.engine.preparation import Prepared, plan_job, prepare
 from headrace.engine.steps import Step
-from headrace.outputs import Reduction, Rows
+from headrace.outputs import Partial, Reduction, Rows, Tiles
+from headrace.storage.source import open_source
 from headrace.storage.tables import write_table
 from headrace.tuning.bench import LiveBench
 from headrace.tuning.reference import saved_outputs
@@ -30,22 +38,64 @@ def other_passes_seconds(bench: LiveBench, prepared: Prepared, rate: float) -> f
     return seconds
 
 
-def gathering_seconds(bench: LiveBench, lap: Lap) -> float:
-    """Reading every marker, merging, and writing the tables, scaled from one piece of the lap."""
-    step, piece = bench.sample.step, lap.pieces[0]
-    seconds = 0.0
+def fixed_seconds(bench: LiveBench, prepared: Prepared, lap: Lap) -> float:
+    """What a run does before and after streaming, from a rehearsal. Its warnings would be old or untrue."""
+    log, thread = logging.getLogger("headrace"), threading.get_ident()
+
+    def of_other_threads(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(of_other_threads)
+    try:
+        return _opening_seconds(bench, prepared) + _gathering_seconds(bench, lap)
+    finally:
+        log.removeFilter(of_other_threads)
+
+
+def _opening_seconds(bench: LiveBench, prepared: Prepared) -> float:
+    """Planning, the run's records, and starting an engine."""
+    begun = time.perf_counter()
+    job = replace(prepared.job, out=prepared.job.out / "rehearsal")
+    attempt = Attempt(prepare(plan_job(job), prepared.machine), begun)
+    with attempt.ledger.claim():
+        attempt.begin()
+        for step, own, schedule in zip(
+            attempt.prepared.steps, prepared.steps, prepared.schedules, strict=True
+        ):
+            results.make_room(step)
+            if own.name == bench.space.step.name:
+                bench.rig.workers.runner(own, schedule, prepared.workers).close()
+        attempt.ledger.clear_temporaries()
+    return time.perf_counter() - begun
+
+
+def _gathering_seconds(bench: LiveBench, lap: Lap) -> float:
+    """Reading every marker, merging, finishing and writing the tables, scaled from one piece of the lap."""
+    step, seconds = bench.sample.step, 0.0
     for member in step.work.members:
         begun = time.perf_counter()
-        saved = saved_outputs(Markers(step), piece, member)
-        for name, output in member.plan.outputs.items():
-            if isinstance(output, Reduction):
-                merge((member.name, name), output, saved[name], saved[name])
+        saved = saved_outputs(Markers(step), lap.pieces[0], member)
+        reductions = {name: own for name, own in member.plan.outputs.items() if isinstance(own, Reduction)}
+        for name, reduction in reductions.items():
+            merge((member.name, name), reduction, saved[name], saved[name])
         seconds += (time.perf_counter() - begun) * step.layout.grid.parts_total * bool(saved)
         if rows := {name: saved[name][0] for name in member.outputs(Rows)}:
             count = len(next(iter(rows.values())))
             fixed, whole = (_writing_seconds(step, {k: v[:n] for k, v in rows.items()}) for n in (1, count))
             seconds += fixed + max(whole - fixed, 0) * step.work.extent[0] / count
+        elif member.final and not member.outputs(Tiles):
+            seconds += _finishing_seconds(
+                step, member, bench.rig.prepared.job.store, {name: saved[name] for name in reductions}
+            )
     return seconds
+
+
+def _finishing_seconds(step: Step, member: Member, store: str, merged: dict[str, Partial]) -> float:
+    begun = time.perf_counter()
+    with suppress(Exception):  # A workload may refuse to finish from a sample.
+        source = open_source(store)
+        _writing_seconds(step, dict(member.workload.finish(merged, member.plan, source).columns))
+    return time.perf_counter() - begun
 
 
 def _writing_seconds(step: Step, columns: dict[str, Any]) -> float:

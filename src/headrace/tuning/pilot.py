@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from headrace.engine.steps import Step
-from headrace.errors import DeviceMemoryError
+from headrace.errors import DeviceMemoryError, WorkloadError
 from headrace.tuning import pagecache
 from headrace.tuning.reading import time_reading
 from headrace.tuning.rig import Rig
@@ -16,9 +16,9 @@ from headrace.tuning.sweep import input_bytes
 from headrace.tuning.trials import Point
 from headrace.units import MiB, exact_bytes
 
-_FIRST_BATCH_SECONDS = 0.002
 _TELLING_SECONDS = 0.05
 _GROWTH = 8
+_DEVICE_DECODING_GAIN = 6
 _MOSTLY = 0.8
 _READ_AHEAD_BYTES = 256 * MiB
 
@@ -30,6 +30,12 @@ class Pilot:
     cache: str
     """What the real run will meet: `cached`, `uncached`, `remote` or `unknown`."""
     staging_seconds: float
+    held_by_decoding: bool
+
+    def likely_rates(self) -> dict[str, float]:
+        """By route. The pilot decodes on the host where it may."""
+        gain = _DEVICE_DECODING_GAIN if self.held_by_decoding else 1
+        return {"host": self.bytes_per_second, "device": gain * self.bytes_per_second}
 
 
 def fly(rig: Rig, space: StepSpace, budget_seconds: float = math.inf) -> Pilot:
@@ -37,7 +43,7 @@ def fly(rig: Rig, space: StepSpace, budget_seconds: float = math.inf) -> Pilot:
     staging_seconds = sum(_stage(rig, step) for step in rig.prepared.steps if step.stages_a_copy)
     cached_share = pagecache.cached_share(pagecache.scattered_files(space.step))
     fitting = [point for point in space.listed if space.fits(point)]
-    size = space.step.work.core_bytes_per_second * _FIRST_BATCH_SECONDS
+    size = space.scheduler(1).coverage.cell_bytes
     families = {(p.decode, p.workers): p for p in (*space.alternatives(fitting[0]), *reversed(fitting))}
     laps = {point: _wave(rig, space, point, size, 1) for point in families.values()}
     # The device's decoder takes as long over a small batch as over a large one, so the host's tells more.
@@ -48,11 +54,22 @@ def fly(rig: Rig, space: StepSpace, budget_seconds: float = math.inf) -> Pilot:
     if lap.active_seconds < budget_seconds < _least_seconds(lap):  # One slow wave must not refuse a sweep.
         lap = min(lap, _wave(rig, space, point, size, 1), key=_least_seconds)
     least_seconds = _least_seconds(lap)
-    with suppress(DeviceMemoryError):
+    with suppress(DeviceMemoryError, MemoryError, WorkloadError):  # A trial will meet it, and record it.
         while lap.active_seconds < _TELLING_SECONDS and size < space.schedule(point).batch_bytes:
-            size = max(size, lap.input_bytes / lap.batches) * _GROWTH
+            size *= _GROWTH
             lap = _wave(rig, space, point, size, 2)
-    return Pilot(lap.input_bytes / lap.active_seconds, least_seconds, cache, staging_seconds)
+    return Pilot(
+        lap.input_bytes / lap.active_seconds,
+        least_seconds,
+        cache,
+        staging_seconds,
+        _most_held(lap) == "decode",
+    )
+
+
+def _most_held(wave: Lap) -> str:
+    held = wave.metrics.total().held_seconds
+    return max(held, key=held.__getitem__)
 
 
 def _least_seconds(wave: Lap) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
+from headrace.engine.ledger import MARKER_SUFFIX
 from headrace.engine.parts import Markers
 from headrace.engine.passes import Member
 from headrace.outputs import Moments, Partial, Reduction, Rows, Tiles
@@ -50,7 +51,7 @@ class Reference:
         for piece in sorted(comparable, key=lambda piece: piece not in self._sample.witnesses)[
             :_PIECES_PER_LAP
         ]:
-            self._keep(self._now.folder / f"{piece}.npz", self._folder / f"{piece}.npz")
+            self._keep(*(markers.folder / f"{piece}{MARKER_SUFFIX}" for markers in (self._now, self._first)))
             for member in self._step.work.members:
                 for name, now, first in (*self._in_marker(piece, member), *self._in_store(piece, member)):
                     errors = Errors(member.workload.tolerance)

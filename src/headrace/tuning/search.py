@@ -3,11 +3,12 @@
 It knows nothing of engines or clocks, so a recorded sweep can stand in for a machine.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from headrace.tuning.standings import Standings
+from headrace.tuning.standings import SMALLEST_GAP, Standings
 from headrace.tuning.trials import Phase, Point, Trial
 
 _REPEAT_LISTED_UNTIL, _CLIMB_UNTIL, _RACE_UNTIL = 0.4, 0.6, 0.88
@@ -15,7 +16,7 @@ _REPEAT_LISTED_UNTIL, _CLIMB_UNTIL, _RACE_UNTIL = 0.4, 0.6, 0.88
 _DROP_BELOW = 0.75
 _WORTH_A_CLIMB = 0.75
 """Of the leader's rate, for the best point of another route or worker count."""
-_MOST_REPEATS = 8
+_LEAST_REPEATS, _MOST_REPEATS = 3, 8
 _SETTLED_MARGIN = 0.035
 
 
@@ -60,7 +61,7 @@ class Space(Protocol):
         """The nearest point in that direction, if there is one that fits the budgets."""
 
     def alternatives(self, point: Point) -> Sequence[Point]:
-        """Starting points on the other decode route and worker counts."""
+        """The rule of thumb, and starting points on the other decode route and worker counts."""
 
     def effect(self, point: Point) -> Hashable:
         """Equal for points that run alike."""
@@ -150,7 +151,7 @@ class _Search:
         """The most promising first."""
         leader, *others = self.standings.ranked()
         for point in self.space.alternatives(leader):
-            yield point, None, "another route or worker count"
+            yield point, None, "another starting point"
         if last:
             yield from self._around(leader, [last], "that helped")
         yield from self._remedies(leader)
@@ -175,25 +176,33 @@ class _Search:
 
     def _race(self) -> None:
         """Repeats in rounds, so that a drift of the machine meets all contenders alike."""
-        for number in range(_MOST_REPEATS):
-            heat = self._heat()
+        for number in range(_MOST_REPEATS + _LEAST_REPEATS):
+            heat = self._heat(with_the_lean=number >= _LEAST_REPEATS - 1)
             for point in reversed(heat) if number % 2 else heat:
                 if self.bench.spent_share() < _RACE_UNTIL:
                     self._measure(point, "repeat", "close to the leader")
 
-    def _heat(self) -> list[Point]:
-        """The fastest and the leanest contenders, while another repeat could tell something."""
+    def _heat(self, with_the_lean: bool) -> list[Point]:
+        """The fastest contenders, and later the leanest too, while another repeat could tell something."""
         standings = self.standings
         close = standings.contenders()
         if len(close) < 2:
-            return [point for point in standings.ranked()[:2] if standings.count(point) < 2]
-        heat = list(dict.fromkeys([*close[:3], *sorted(close, key=self.space.memory_bytes)[:2]]))
-        if all(standings.margin(heat[0], point) <= _SETTLED_MARGIN for point in heat[1:]):
-            return []
-        return [point for point in heat if standings.count(point) < _MOST_REPEATS]
+            return [point for point in standings.ranked()[:2] if standings.count(point) < _LEAST_REPEATS]
+        open_ = [
+            p for p in close if standings.count(p) < _MOST_REPEATS and standings.margin(p) > _SETTLED_MARGIN
+        ]
+        lean = sorted(open_, key=self.space.memory_bytes)[:2] if with_the_lean else []
+        return list(dict.fromkeys(open_[:3] + lean))
 
     def _ties(self) -> list[Point]:
-        """Leanest first. One trial beside a repeated leader is too little evidence for a tie."""
-        close = self.standings.contenders()
-        repeated = [point for point in close if self.standings.count(point) > 1]
-        return sorted(repeated or close[:1], key=lambda p: (self.space.memory_bytes(p), p.readers))
+        """Leanest first. The winner may lie clearly behind the leader only once the race has failed to part them."""
+        standings, close = self.standings, self.standings.contenders()
+        close.sort(key=lambda point: (self.space.memory_bytes(point), point.readers))
+        winner, *heavier = itertools.dropwhile(
+            lambda point: standings.gap(point) > SMALLEST_GAP and standings.count(point) < _MOST_REPEATS,
+            close,
+        )
+        return [
+            winner,
+            *(point for point in heavier if standings.count(point) > 1 or point == standings.ranked()[0]),
+        ]

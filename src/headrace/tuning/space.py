@@ -24,6 +24,8 @@ Lists = Mapping[str, Sequence[Any]]
 _LANES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _READERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _SMALLEST_BATCH_BYTES = 256 * KiB
+_SHORTEST_SECONDS = 0.002
+"""Smaller batches are tried only where parts are small or the workload is slow."""
 
 
 def rung(ladder: Mapping[Any, float], now: float, factor: float) -> Any:
@@ -33,7 +35,7 @@ def rung(ladder: Mapping[Any, float], now: float, factor: float) -> Any:
 
 
 class StepSpace:
-    """`settings` holds what is not tuned. `most_in_flight_bytes` shrinks starting points for a short budget."""
+    """`settings` holds what is not tuned. `most_in_flight_bytes`, by route, shrinks the starting points."""
 
     def __init__(
         self,
@@ -41,10 +43,10 @@ class StepSpace:
         machine: Machine,
         settings: Settings,
         lists: Lists,
-        most_in_flight_bytes: float = math.inf,
+        most_in_flight_bytes: Mapping[str, float] | None = None,
     ) -> None:
         self.step, self.machine, self.settings, self.lists = step, machine, settings, lists
-        self._most_in_flight_bytes = most_in_flight_bytes
+        self._most_in_flight_bytes = most_in_flight_bytes or {}
         self._schedulers: dict[int, Scheduler] = {}
         self._schedules: dict[Point, Schedule] = {}
         self.usual_workers = machine.workers or len(machine.devices)
@@ -92,7 +94,9 @@ class StepSpace:
 
     def start(self, given: Mapping[str, Any]) -> Point:
         point = self.rule_of_thumb(given)
-        while self.fits(point) and self.in_flight_bytes(point) > self._most_in_flight_bytes:
+        while self.fits(point) and self.in_flight_bytes(point) > self._most_in_flight_bytes.get(
+            point.decode, math.inf
+        ):
             moves = [Move(batch=0.5)] if "batch_size" not in given else []
             moves += [Move(lanes=0.5)] if "prefetch" not in given and point.prefetch > 2 else []
             if not (smaller := next(filter(None, (self.moved(point, move) for move in moves)), None)):
@@ -105,8 +109,8 @@ class StepSpace:
         routes = [] if "decode" in given else [{"decode": route} for route in ("host", "device")]
         counts = [] if "workers" in given else [{"workers": count} for count in self.worker_counts()]
         starts = (self.start(given | change) for change in routes + counts)
-        family = point.decode, point.workers
-        return [other for other in starts if (other.decode, other.workers) != family and self.fits(other)]
+        others = [other for other in starts if (other.decode, other.workers) != (point.decode, point.workers)]
+        return [other for other in (self.rule_of_thumb(given), *others) if self.fits(other)]
 
     def worker_counts(self) -> list[int]:
         doubling = {2**power for power in range(self.usual_workers.bit_length())}
@@ -148,7 +152,10 @@ class StepSpace:
             }
         coverage, part = self.scheduler(1).coverage, self.step.layout.grid.part
         whole = coverage.bytes(part)
-        halvings = range(max(whole // _SMALLEST_BATCH_BYTES, 1).bit_length())
+        smallest = min(
+            _SMALLEST_BATCH_BYTES, whole / 16, self.step.work.core_bytes_per_second * _SHORTEST_SECONDS
+        )
+        halvings = range(int(whole / smallest).bit_length())
         sizes = {coverage.bytes(evened(coverage.box_of(whole / 2**n, part), part)) for n in halvings}
         return {self._named(size): size for size in sorted(sizes)}
 

@@ -9,13 +9,14 @@ SMALLEST_GAP = 0.02
 """Points closer than this tie, however steady the machine."""
 _PRIOR_NOISE, _PRIOR_WEIGHT = 0.04, 2
 """Stands for two repeats, so that a few lucky ones do not make the machine look silent."""
-_STANDARD_ERRORS = 2.6  # The leader is the luckiest of several, so two would part equal points too often.
+_STANDARD_ERRORS = 3.2  # The leader is the luckiest of several, so two would part equal points too often.
 
 
 class Standings:
     def __init__(self) -> None:
         self._logs: dict[Point, list[float]] = {}
         self._barred: set[Point] = set()
+        self._ranked: list[Point] = []
         self.bottlenecks: dict[Point, str] = {}
 
     def add(self, trial: Trial) -> None:
@@ -24,12 +25,11 @@ class Standings:
             self.bottlenecks[trial.point] = trial.bottleneck or "overhead"
         elif trial.status != "dropped":
             self._barred.add(trial.point)
+        self._ranked = sorted((p for p in self._logs if p not in self._barred), key=self.rate, reverse=True)
 
     def ranked(self) -> list[Point]:
         """Fastest first. A point that has failed once is left out."""
-        return sorted(
-            (point for point in self._logs if point not in self._barred), key=self.rate, reverse=True
-        )
+        return self._ranked
 
     def rate(self, point: Point) -> float:
         return math.exp(statistics.fmean(self._logs[point]))
@@ -40,21 +40,25 @@ class Standings:
     def spread(self, point: Point) -> float | None:
         return statistics.stdev(self._logs[point]) if self.count(point) > 1 else None
 
-    def noise(self) -> float:
-        """The standard deviation of a repeat, pooled over all points."""
-        repeated = [logs for logs in self._logs.values() if len(logs) > 1]
-        squares = sum(statistics.variance(logs) * (len(logs) - 1) for logs in repeated)
-        weight = sum(len(logs) - 1 for logs in repeated)
-        return math.sqrt((squares + _PRIOR_WEIGHT * _PRIOR_NOISE**2) / (weight + _PRIOR_WEIGHT))
+    def gap(self, point: Point) -> float:
+        """How far a point is behind the leader."""
+        return math.log(self.rate(self.ranked()[0]) / self.rate(point))
 
-    def margin(self, a: Point, b: Point) -> float:
-        """The gap between two points that noise can explain."""
-        error = self.noise() * math.sqrt(1 / self.count(a) + 1 / self.count(b))
-        return max(_STANDARD_ERRORS * error, SMALLEST_GAP)
+    def margin(self, point: Point) -> float:
+        """The gap that noise can explain. The noise is pooled over all points."""
+        squares = (
+            sum(_squared_deviations(logs) for logs in self._logs.values()) + _PRIOR_WEIGHT * _PRIOR_NOISE**2
+        )
+        freedom = sum(len(logs) - 1 for logs in self._logs.values()) + _PRIOR_WEIGHT
+        error = math.sqrt(squares / freedom * (1 / self.count(self.ranked()[0]) + 1 / self.count(point)))
+        student = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * freedom))
+        return max(student * error, SMALLEST_GAP)
 
     def contenders(self) -> list[Point]:
         """The leader, and those that are not shown to be slower."""
-        ranked = self.ranked()
-        return [
-            p for p in ranked if math.log(self.rate(ranked[0]) / self.rate(p)) <= self.margin(ranked[0], p)
-        ]
+        return [point for point in self.ranked() if self.gap(point) <= self.margin(point)]
+
+
+def _squared_deviations(values: list[float]) -> float:
+    mean = statistics.fmean(values)
+    return sum((value - mean) ** 2 for value in values)

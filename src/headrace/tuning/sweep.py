@@ -125,7 +125,7 @@ def _budget_seconds(budget: Any) -> float:
 def _price(price: Any) -> float | None:
     try:
         if price is None or 0 <= float(price) < math.inf:
-            return price and float(price)  # type: ignore[no-any-return]
+            return None if price is None else float(price)
     except (ValueError, TypeError):
         pass
     raise InputError(f"The price per hour cannot be {price!r}: write a number like 2.5.")

@@ -99,8 +99,9 @@ def read_trials(path: Path) -> list[Trial]:
 def _trial(row: dict[str, Any]) -> Trial:
     size = row["batch_size"]
     own = {name.name: row[name.name] for name in fields(Point)}
+    own["batch_size"] = int(size) if size.isdecimal() else size
     return Trial(
-        Point(**own | {"batch_size": int(size) if size.isdecimal() else size}),
+        Point(**own),
         stage_seconds={stage: row[f"{stage}_seconds"] for stage in STAGES},
         **{name: row[name] for name in _PLAIN},
     )

@@ -1,6 +1,5 @@
 """One sweep from start to end: start up, search, examine the winner, and write it all down."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -88,15 +87,20 @@ class _Tuner:
 
     def _bench(self, rig: Rig, space: StepSpace, pilot: Pilot) -> LiveBench:
         # A sweep that goes on must start from the same points as before.
-        self._pilot_rate = self.journal.earlier_card.get("pilot_bytes_per_second", pilot.bytes_per_second)
+        self._likely_rates = self.journal.earlier_card.get("likely_rates") or pilot.likely_rates()
         budget_seconds, listed = self.sweep.budget_seconds, len(space.listed)
-        most_bytes = self._pilot_rate * budget_seconds * min(LONGEST_TRIAL_SHARE / 2, 0.5 / listed)
-        if 2 * input_bytes(space.step) > most_bytes:
-            space = StepSpace(
-                space.step, space.machine, space.settings, space.lists, most_bytes / (WAVES + 1)
-            )
+        most_seconds = budget_seconds * min(LONGEST_TRIAL_SHARE / 2, 0.5 / listed)
+        most_in_flight_bytes = {
+            route: rate * most_seconds / (WAVES + 1)
+            for route, rate in self._likely_rates.items()
+            if rate * most_seconds
+            < 2 * input_bytes(space.step)  # No trial costs more than two laps of the job.
+        }
+        space = StepSpace(space.step, space.machine, space.settings, space.lists, most_in_flight_bytes)
         seconds, earlier = trial_seconds(budget_seconds, listed), self.journal.earlier_trials
-        return LiveBench(rig, space, self.clock, seconds, self._pilot_rate, earlier, self._after_trial)
+        return LiveBench(
+            rig, space, self.clock, seconds, self._likely_rates["host"], earlier, self._after_trial
+        )
 
     def run(self, waited_seconds: float) -> tuple[Card, Timeline]:
         def card(status: str) -> Card:
@@ -109,7 +113,7 @@ class _Tuner:
                 "lock_wait_seconds": waited_seconds,
                 "trials_total": len(self.bench.trials),
                 "trials_resumed": len(self.journal.earlier_trials),
-                "pilot_bytes_per_second": self._pilot_rate,
+                "likely_rates": self._likely_rates,
             }
 
         with self.clock.paused():
@@ -137,18 +141,21 @@ class _Tuner:
         self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
         self._save(best)
         self._warn(decision)
-        gathering_seconds = forecast.gathering_seconds(bench, lap)
+        with self.clock.paused():  # It is the run's start-up and ending, which do not shrink with the budget.
+            fixed_seconds = forecast.fixed_seconds(bench, self.prepared, lap)
         baseline = time_baseline(bench, best, rate)
         self.examiner = Examiner(bench, best, lap)
         self.examiner.ceilings()
-        more_seconds = gathering_seconds + forecast.other_passes_seconds(bench, self.prepared, rate)
+        more_seconds = fixed_seconds + forecast.other_passes_seconds(bench, self.prepared, rate)
         scaling = time_scaling(bench, best, rate)
         self._tell()
         self.examiner.comparisons()
         return {
             **self._standings(decision),
             "bytes_per_second": rate,
-            "bottleneck": advice.find_bottleneck(self.examiner.found, lap.bottleneck),
+            "bottleneck": advice.find_bottleneck(
+                self.examiner.found, lap.bottleneck, lap.steady_bytes_per_second
+            ),
             "command": run_command(replace(self.sweep.job, settings=settings)),
             "baseline": baseline and _rated(baseline.point, baseline.bytes_per_second),
             "speedup": rate / baseline.bytes_per_second if baseline and baseline.bytes_per_second else None,
@@ -176,16 +183,7 @@ class _Tuner:
         }
 
     def _prediction(self, lap: Lap, more_seconds: float) -> Card:
-        with self.clock.paused():
-            begun = time.perf_counter()
-            plan_job(self.sweep.job)
-            planning_seconds = time.perf_counter() - begun
-        seconds = (
-            lap.job_bytes / lap.bytes_per_second
-            + more_seconds
-            + planning_seconds
-            + self.pilot.staging_seconds
-        )
+        seconds = lap.job_bytes / lap.bytes_per_second + more_seconds + self.pilot.staging_seconds
         size, price = sum(map(input_bytes, self.prepared.steps)), self.sweep.price_per_hour
         return {
             "seconds": seconds,

@@ -1,0 +1,129 @@
+"""A recorded grid in place of a machine, and three ways to search it in the same time."""
+
+import json
+import math
+import random
+import statistics
+from dataclasses import replace
+
+from headrace.tuning.search import search
+from headrace.tuning.space import rung
+from headrace.tuning.trials import Point, Trial
+from headrace.units import parse_bytes
+
+_SIZES = {"batch_size": parse_bytes, "prefetch": lambda depth: depth + 1, "readers": int}
+
+
+class Recording:
+    """A space for the search. A point's true rate is the mean of what was recorded for it."""
+
+    def __init__(self, path):
+        self.saved = json.loads(path.read_text())
+        self.points = {
+            Point(*(own[name] for name in Point.__annotations__)): own for own in self.saved["points"]
+        }
+        self.rates = {point: statistics.fmean(own["rates"]) for point, own in self.points.items()}
+        self.ladders = {
+            name: {
+                value: size(value)
+                for value in sorted({getattr(point, name) for point in self.points}, key=size)
+            }
+            for name, size in _SIZES.items()
+        }
+        repeats = [list(map(math.log, own["rates"])) for own in self.points.values() if len(own["rates"]) > 1]
+        self.noise = math.sqrt(statistics.fmean(map(statistics.variance, repeats)))
+        self.listed = [min(self.points, key=self._distance_from_the_rule_of_thumb)]
+
+    def _distance_from_the_rule_of_thumb(self, point):
+        usual = self.saved["rule_of_thumb"]
+        return sum(
+            abs(math.log(size(getattr(point, name)) / size(usual[name]))) for name, size in _SIZES.items()
+        )
+
+    def moved(self, point, move):
+        changes = {
+            name: rung(ladder, ladder[getattr(point, name)], factor)
+            for (name, ladder), factor in zip(self.ladders.items(), move, strict=True)
+            if factor != 1
+        }
+        moved = replace(point, **changes)
+        return moved if self.points.get(moved, {}).get("status") == "ok" else None
+
+    def alternatives(self, point):
+        return []
+
+    def effect(self, point):
+        return point
+
+    def memory_bytes(self, point):
+        return self.points[point]["memory_bytes"]
+
+    def share_of_the_best(self, point):
+        return self.rates[point] / max(self.rates.values())
+
+
+class ReplayBench:
+    """Each trial costs what it did on the machine, dropped or not, and has the noise of the recorded repeats."""
+
+    def __init__(self, recording, budget_seconds, seed):
+        self.recording, self.budget_seconds, self.random = recording, budget_seconds, random.Random(seed)
+        self.spent_seconds, self.trials = 0.0, []
+
+    def spent_share(self):
+        return self.spent_seconds / self.budget_seconds
+
+    def measure(self, point, phase="search", reason="", floor=0.0):
+        own = self.recording.points[point]
+        if self.spent_seconds + own["cost_seconds"] > self.budget_seconds:
+            return None
+        self.spent_seconds += own["cost_seconds"]
+        rate = self.recording.rates[point] * self.random.lognormvariate(0, self.recording.noise)
+        status = "dropped" if own["status"] == "ok" and rate < floor else own["status"]
+        self.trials.append(Trial(point, phase, status, rate, own["bottleneck"], reason))
+        return self.trials[-1]
+
+    def fastest(self):
+        rates = {}
+        for trial in self.trials:
+            rates.setdefault(trial.point, []).append(trial.bytes_per_second)
+        return max(rates, key=lambda point: statistics.fmean(rates[point]))
+
+
+def by_headrace(recording, bench):
+    return search(recording, bench).best
+
+
+def by_chance(recording, bench):
+    """It starts at the rule of thumb too."""
+    others = [point for point in recording.points if point not in recording.listed]
+    for point in recording.listed + bench.random.sample(others, len(others)):
+        bench.measure(point)
+    return bench.fastest()
+
+
+def by_optuna(recording, bench):
+    """TPE over each setting's rank, from the rule of thumb, with few random trials since the budget has few."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=bench.random.getrandbits(31))
+    study, (start,) = optuna.create_study(direction="maximize", sampler=sampler), recording.listed
+    values = {name: list(ladder) for name, ladder in recording.ladders.items()}
+    study.enqueue_trial({name: own.index(getattr(start, name)) for name, own in values.items()})
+    for _ in recording.points:
+        asked = study.ask()
+        point = replace(start, **{n: own[asked.suggest_int(n, 0, len(own) - 1)] for n, own in values.items()})
+        if not (trial := bench.measure(point)):
+            break
+        study.tell(asked, trial.bytes_per_second)
+    return bench.fastest()
+
+
+METHODS = {"headrace": by_headrace, "Optuna TPE": by_optuna, "random": by_chance}
+
+
+def outcomes(recording, method, share_of_the_grid, seeds):
+    """For each seed, the chosen point's true rate over the best one's."""
+    budget_seconds = share_of_the_grid * recording.saved["grid_seconds"]
+    chosen = (method(recording, ReplayBench(recording, budget_seconds, seed)) for seed in range(seeds))
+    return [recording.share_of_the_best(point) for point in chosen]

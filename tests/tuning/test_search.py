@@ -1,0 +1,78 @@
+"""The search alone, on recorded and on made-up machines."""
+
+import random
+import statistics
+
+import pytest
+
+from headrace.tuning.search import search
+from headrace.tuning.trials import Point, Trial
+
+
+class Listed:
+    """Listed points alone, each larger in memory than the one before, and a bench with uniform noise."""
+
+    def __init__(self, rates, noise, seed=0, drift=0.0):
+        self.rates = {Point("1MiB", depth, 1, 1, "host"): rate for depth, rate in enumerate(rates)}
+        self.listed, self.noise, self.drift = list(self.rates), noise, drift
+        self.random, self.trials = random.Random(seed), []
+
+    def moved(self, point, move):
+        return None
+
+    def alternatives(self, point):
+        return []
+
+    def effect(self, point):
+        return point
+
+    def memory_bytes(self, point):
+        return point.prefetch
+
+    def spent_share(self):
+        return len(self.trials) / 60
+
+    def measure(self, point, phase, reason, floor=0.0):
+        luck = self.random.gauss(1, self.noise) * (1 + self.drift) ** len(self.trials)
+        self.trials.append(Trial(point, phase, "ok", self.rates[point] * max(luck, 0.1), "read"))
+        return self.trials[-1]
+
+
+def decided(*arguments, **keywords):
+    machine = Listed(*arguments, **keywords)
+    return search(machine, machine), machine
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_equal_settings_under_twenty_percent_noise_are_a_tie(count):
+    decisions = [decided([100] * count, 0.2, seed)[0] for seed in range(200)]
+    assert statistics.fmean(len(decision.ties) == count - 1 for decision in decisions) > 0.9
+    assert statistics.fmean(decision.best.prefetch == 0 for decision in decisions) > 0.95
+
+
+def test_a_real_gap_is_no_tie():
+    for seed in range(50):
+        decision, _ = decided([90, 100, 50], 0.02, seed)
+        assert (decision.best.prefetch, decision.ties) == (1, [])
+
+
+def test_a_gain_of_one_percent_is_not_worth_memory():
+    decision, _ = decided([100, 101], 0)
+    assert (decision.best.prefetch, [tie.prefetch for tie in decision.ties]) == (0, [1])
+
+
+def test_a_machine_that_warms_up_does_not_favour_what_is_timed_last():
+    decision, machine = decided([100, 100, 100], 0, drift=0.01)
+    assert (decision.best.prefetch, len(decision.ties)) == (0, 2)
+    assert (machine.trials[-1].point, machine.trials[-1].phase) == (decision.best, "confirm")
+
+
+def test_a_winner_that_fails_its_confirmation_gives_way():
+    class Unreliable(Listed):
+        def measure(self, point, phase, reason, floor=0.0):
+            if (point.prefetch, phase) == (1, "confirm"):
+                return Trial(point, phase, "out_of_memory")
+            return super().measure(point, phase, reason, floor)
+
+    machine = Unreliable([50, 100], 0)
+    assert search(machine, machine).best.prefetch == 0
