@@ -29,6 +29,7 @@ WAIT_SECONDS = 60
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 2
+_SEND_SECONDS = 0.001  # Dask holds messages for 10 ms to batch them, for which a GPU would stand idle.
 
 log = logging.getLogger("headrace")
 
@@ -46,6 +47,8 @@ class Cluster:
         self.name = "the local Dask cluster" if local else f"the Dask cluster at {address}"
         self.barred: set[str] = set()
         """Workers whose device has faulted, or that could not load the job."""
+        self.leftovers: list[concurrent.futures.Future[None]] = []
+        """Work that must end before the connection does."""
         self.client: Any = None
         self.local = local
         self._turns: dict[str, int] = {}
@@ -108,6 +111,7 @@ class Cluster:
         )
 
     def close(self) -> None:
+        concurrent.futures.wait(self.leftovers, _CLOSE_SECONDS)
         with contextlib.suppress(Exception):  # The scheduler may be gone; the run has said so.
             self.spawn(self._disconnect()).result(_CLOSE_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -135,6 +139,7 @@ class Cluster:
                 starting if isinstance(starting, distributed.Client) else None
             )  # To close it if it fails.
             self.client = await starting
+            self.client.scheduler_comm.interval = _SEND_SECONDS
         except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
             raise InputError(
                 f"Cannot reach {self.name} ({error}). Give --scheduler the address that `dask scheduler` prints, "

@@ -12,7 +12,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,9 +89,13 @@ class Team:
             raise self._failure
 
     def close(self) -> None:
+        idle = not (self._failure or self._backlog or any(m.tasks for m in list(self._members.values())))
         self._failure = self._failure or CancelledError()
-        with contextlib.suppress(TimeoutError):  # A slow batch is not waited for; its engine closes after it.
-            self._cluster.spawn(self._disband()).result(_STOP_SECONDS)
+        stopping = self._cluster.spawn(self._disband())
+        if idle:  # Nothing is being written, so results can be gathered meanwhile.
+            self._cluster.leftovers.append(stopping)
+        else:  # A slow batch is not waited for; its engine closes after it.
+            wait([stopping], _STOP_SECONDS)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
