@@ -24,9 +24,9 @@ def _job(card: Json) -> dict[str, str]:
     facts = {"store": card["store"]}
     for workload in card["workloads"]:
         prefix = f"{workload['name']}." if len(card["workloads"]) > 1 else ""
-        own = {**(workload.get("attrs") or {}), **(workload.get("facts") or {})}
-        own |= {name: value for name, value in workload["params"].items() if value is not None}
-        facts |= {prefix + name: f"{as_text(value):.2000}" for name, value in own.items()}
+        for kind in ("attrs", "facts", "params"):
+            given = {name: value for name, value in workload.get(kind, {}).items() if value is not None}
+            facts |= {prefix + name: f"{as_text(value):.2000}" for name, value in given.items()}
     return facts
 
 

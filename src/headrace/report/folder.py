@@ -13,7 +13,7 @@ from headrace.storage.durable import TEMPORARY_SUFFIX, writing
 Json = dict[str, Any]
 
 TUNING = "tuning.json"
-_REQUIRED = ("status", "store", "workloads", "hardware", "written")
+_REQUIRED = ("status", "store", "workloads", "hardware", "versions", "written")
 
 
 @dataclass(frozen=True)

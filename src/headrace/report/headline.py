@@ -93,7 +93,7 @@ def _verdict(card: Json, kind: str) -> str:
             f"The {kind} {_ENDINGS.get(card['status'], 'did not finish')}. "
             f"Finished {kept} are kept, and the same command goes on from them."
         )
-    return str(card["verdict"])
+    return card.get("verdict") or ""
 
 
 def _command(folder: Folder) -> tuple[str, str]:

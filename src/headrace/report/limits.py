@@ -61,7 +61,7 @@ def _rate_bar(label: str, bytes_per_second: float, stage: str = "", *, marked: b
 
 
 def _ceilings(sweep: Json, diagnosis: Json) -> Panel:
-    rates = {stage: rate for stage, rate in diagnosis["ceilings"].items() if rate}
+    rates = {stage: rate for stage in STAGES if (rate := diagnosis["ceilings"].get(stage))}
     bars = [
         _rate_bar(STAGE_NAMES[stage], rate, stage, marked=rate == min(rates.values()))
         for stage, rate in rates.items()

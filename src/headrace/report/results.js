@@ -69,7 +69,7 @@ function drawMap(chart, layer, x, y, values) {
   // Coordinates grow upwards, whichever way the rows run; bare positions count from the top.
   const yaxis = { ...frame, autorange: layer.y.positions ? "reversed" : true, ...(toScale && { scaleanchor: "x" }) };
   const xaxis = axis(layer.x.title, { ...frame, nticks: 5 });
-  delete xaxis.title.standoff;
+  xaxis.title.standoff = 24;
   const layout = { xaxis, yaxis: axis(layer.y.title, yaxis), margin };
   return plot(chart, [trace], { ...layout, annotations: emptiness(values) }, size);
 }

@@ -132,7 +132,8 @@ drawers.roofline = (chart, { kernels, peak_flops, peak_bytes_per_second }) => {
     y: kernels.map((kernel) => kernel.flops_per_second / 1e9),
     text: kernels.map((kernel) => literal(kernel.name.slice(0, 40))),
     mode: "markers+text",
-    textposition: "bottom right",
+    textposition: "middle right",
+    cliponaxis: false,
     marker: { color: style("accent"), size: 10 },
     hovertemplate: "%{text}<br>%{y:,.0f} GFLOP/s at %{x:.3g} per byte<extra></extra>",
   };

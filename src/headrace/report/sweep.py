@@ -210,9 +210,7 @@ def _gains(sweep: Json) -> Panel:
         for label, side in timed.items()
     ]
     facts = {label: settings_in_words(side["settings"]) for label, side in timed.items()}
-    return Panel(
-        "What tuning gains",
-        "Serial loads and computes in turn, as a plain loop would.",
-        bars=bars,
-        facts=facts,
-    )
+    caption = "Serial loads and computes in turn, as a plain loop would."
+    if sweep.get("default") and not sweep["beats_default"]:
+        caption += " Untuned and tuned are too close to tell apart."
+    return Panel("What tuning gains", caption, bars=bars, facts=facts)
