@@ -25,9 +25,9 @@ def reads(monkeypatch):
     counts = Counter()
 
     def counted(read):
-        def counting(self, chunks, out):
+        def counting(self, chunks, out, **options):
             counts.update((self._fetcher.location, *chunk) for chunk in chunks.tolist())
-            return read(self, chunks, out)
+            return read(self, chunks, out, **options)
 
         return counting
 

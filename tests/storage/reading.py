@@ -57,7 +57,7 @@ def read_group(reader, chunks, encoded=False):
             slab[: fetched.used_bytes], fetched.pieces, fetched.shuffles, form.chunk_bytes, out[:-16]
         )
     else:
-        fetched = reader.read_decoded(chunks, out[:-16])
+        fetched = reader.read_decoded(chunks, out[:-16], is_slab=bool(encoded))
     assert (out[-16:] == POISON).all()
     return out[:-16], fetched
 

@@ -193,7 +193,7 @@ def test_sound_local_chunks_never_reach_python(tmp_path, monkeypatch, chain, sha
 @pytest.mark.parametrize("shards", [None, (64, 1024)])
 @pytest.mark.skipif(not symbols.HAS_FILES, reason="native file access needs Linux")
 def test_checksums_hold_across_the_steps_of_a_read(tmp_path, monkeypatch, shards):
-    monkeypatch.setattr("headrace.storage.native.workspace.CHECKED_STEP_BYTES", 1001)
+    monkeypatch.setattr("headrace.storage.native.workspace.STEP_BYTES", 1001)
     reader = reader_of(make(tmp_path, "zstd-crc", shards=shards))
     monkeypatch.setattr("headrace.storage.fetching.Fetcher.fetch", None)
     for encoded in (False, True):

@@ -180,7 +180,7 @@ class Loader:
         try:
             start = time.perf_counter()
             if fetch.packed is None:
-                fetched, target = fetch.reader.read_decoded(chunks, slab[:size]), fetch.decoded
+                fetched, target = fetch.reader.read_decoded(chunks, slab[:size], is_slab=True), fetch.decoded
             else:
                 fetched, target = fetch.reader.read_encoded(chunks, slab[:size]), fetch.packed
                 size = fetched.used_bytes

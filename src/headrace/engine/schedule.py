@@ -22,6 +22,7 @@ _RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
 _STREAMS_PER_READER = 8  # A GPU decodes one stream about this many times slower than a core does.
 _BLOSC_BLOCK_BYTES = 256 * KiB
+_BOUNCE_BYTES = 512 * KiB  # What a reader passes bytes through on their way to a slab.
 _PARTS_HELD = 3
 
 
@@ -157,6 +158,7 @@ class Scheduler:
         if self.budget.device_bytes:
             slab = max(schedule.group_chunks(form) * form.encoded_bytes for form in forms)
             host += schedule.slabs * slab + (lanes + writers) * download_slab_bytes(schedule)
+            host += schedule.readers * _BOUNCE_BYTES
             in_lanes += writers * max(objects, default=0)
         return replace(
             schedule,

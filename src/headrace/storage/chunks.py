@@ -34,14 +34,14 @@ class Reader:
         self._fill = self._layout.fill_bytes(format.dtype)
         self._idle: list[Workspace] = []
 
-    def read_decoded(self, chunks: Table, out: Bytes) -> Fetched:
+    def read_decoded(self, chunks: Table, out: Bytes, *, is_slab: bool = False) -> Fetched:
         size = self.format.chunk_bytes
         chunks = self._checked(chunks, out, size)
         fetched, left = _nothing_read(chunks)
         if self._native:
             with self._workspace() as workspace:
                 if workspace.decodes:
-                    fetched, left = workspace.decode(chunks, out)
+                    fetched, left = workspace.decode(chunks, out, is_slab=is_slab)
 
         def place(row: int, stored: Buffer | None) -> float:
             target = out[row * size : (row + 1) * size]

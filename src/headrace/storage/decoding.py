@@ -48,7 +48,7 @@ def decode_with_zarr(layout: Layout, stored: Buffer) -> NDArray[Any]:
     try:
         if metadata.zarr_format == 2:
             return _decode_v2(layout, stored)
-        config = ArrayConfig.from_dict({})
+        config = ArrayConfig(order="C", write_empty_chunks=False)
         spec = ArraySpec(layout.chunks, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
         codecs = metadata.codecs[0].codecs if layout.index else metadata.codecs
         return _decode_v3(codecs, spec, stored, layout.stored_limit_bytes)

@@ -63,8 +63,8 @@ class ChunkReader(Protocol):
     @property
     def format(self) -> ChunkFormat: ...
 
-    def read_decoded(self, chunks: Table, out: Bytes) -> Fetched:
-        """Decode chunk i to `out[i * chunk_bytes:]`; an absent chunk is filled."""
+    def read_decoded(self, chunks: Table, out: Bytes, *, is_slab: bool = False) -> Fetched:
+        """Decode chunk i to `out[i * chunk_bytes:]`; an absent chunk is filled. No core will read a slab."""
 
     def read_encoded(self, chunks: Table, slab: Bytes) -> Fetched:
         """Pack the chunks, still compressed, into a slab of `len(chunks) * encoded_bytes`, and gate them."""

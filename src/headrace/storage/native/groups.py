@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from headrace.pieces import REPEAT
-from headrace.storage.native import checksum, files
+from headrace.storage.native import checksum, files, streaming
 from headrace.storage.native import symbols as c
 from headrace.storage.native.frames import add_piece, admit, has_blosc_sizes, has_lz4_size
 from headrace.storage.native.jit import entry, inner
@@ -127,22 +127,47 @@ def _run_end(job: Job, wants: Table, start: int, in_place: bool) -> int:
 
 
 @inner
+def _read_step(job: Job, file: int, step: Bytes, offset: int, scratch: Bytes) -> bool:
+    if not job.streamed:
+        return files.read_fully(file, step, offset)
+    readable = files.read_fully(file, scratch[: len(step)], offset)
+    streaming.copy(step, scratch[: len(step)])
+    return readable
+
+
+@inner
+def _read_in_place(job: Job, file: int, stored: Bytes, offset: int, scratch: Bytes) -> bool:
+    at = 0
+    while at < len(stored) and _read_step(job, file, stored[at : at + job.step_bytes], offset + at, scratch):
+        at += job.step_bytes
+    return at >= len(stored)
+
+
+@inner
 def _take_run(
-    job: Job, file: int, run: Table, stored: Bytes, buffer: Bytes, pieces: Table, shuffles: Table
+    job: Job,
+    file: int,
+    run: Table,
+    stored: Bytes,
+    buffer: Bytes,
+    scratch: Bytes,
+    pieces: Table,
+    shuffles: Table,
 ) -> None:
     """Read chunks that lie back to back into `stored`, step by step, and gate or decode each when it is in."""
-    size, at, loaded, readable = job.chunk_bytes, 0, 0, True
+    size, at, start, loaded, readable = job.chunk_bytes, 0, 0, 0, True
     for i in range(len(run)):
         row, length = run[i, ROW], run[i, LENGTH]
         chunk, end, crc = stored[at : at + length], at + length, 0
         while readable and at < end:
             if at == loaded:
                 step = stored[at : at + job.step_bytes]
-                readable = files.read_fully(file, step, run[0, OFFSET] + at)
-                loaded += len(step)
+                readable = _read_step(job, file, step, run[0, OFFSET] + at, scratch)
+                start, loaded = at, at + len(step)
             stop = end if end < loaded else loaded
             if job.checksummed:
-                crc = checksum.extend(job, crc, stored[at:stop])
+                cached = scratch[at - start : stop - start] if job.streamed else stored[at:stop]
+                crc = checksum.extend(job, crc, cached)
             at = stop
         sound = readable and (not job.checksummed or (length >= 4 and crc == checksum.RESIDUE))
         frame = chunk[: length - 4 * job.checksummed]
@@ -183,8 +208,8 @@ def _read_runs(
         at = wants[start, ROW] * job.chunk_bytes if in_place else job.used_bytes
         stored = buffer[at : at + count] if in_place or job.encoded else scratch[:count]
         if not in_place:
-            _take_run(job, file, wants[start:end], stored, buffer, pieces, shuffles)
-        elif not files.read_fully(file, stored, wants[start, OFFSET]):
+            _take_run(job, file, wants[start:end], stored, buffer, scratch, pieces, shuffles)
+        elif not _read_in_place(job, file, stored, wants[start, OFFSET], scratch):
             for i in range(start, end):
                 wants[i, LENGTH] = LEFT
         start = end

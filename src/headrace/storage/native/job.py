@@ -23,7 +23,6 @@ _CONSTANTS = (
     "chunk_bytes",
     "stored_limit_bytes",
     "run_bytes",  # Neighbours in a shard are read at once up to this length.
-    "step_bytes",  # The most that one system call reads.
     "pieces_per_chunk",  # A frame that needs more is kept from the device.
     "item_bytes",
     "strict",
@@ -36,6 +35,8 @@ _CONSTANTS = (
 )
 _CALL = (
     "encoded",  # Whether chunks are packed for the device rather than decoded.
+    "streamed",  # Whether bytes reach the buffer by way of the scratch; see `streaming`.
+    "step_bytes",  # The most that one system call reads.
     "zstd_context",
     "used_bytes",
     "piece_count",

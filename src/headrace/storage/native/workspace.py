@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from headrace.pieces import PIECE_COLUMNS, PLAIN, SHUFFLE_COLUMNS
 from headrace.storage.layout import Layout
-from headrace.storage.native import frames, groups, symbols
+from headrace.storage.native import frames, groups, streaming, symbols
 from headrace.storage.native.job import ALIGNMENT, CODECS, JOB, LEFT, LENGTH, ROW, TAG_WORDS, WANT_COLUMNS
 from headrace.storage.reader import Bytes, ChunkFormat, Fetched, Table
 from headrace.units import KiB, MiB
 
 RUN_BYTES = MiB
-CHECKED_STEP_BYTES = 512 * KiB
-"""So that the checksum finds what was read still in the processor's L2 cache."""
+STEP_BYTES = 512 * KiB
+"""So that a checksum or a copy finds what was read still in the processor's L2 cache."""
 KEPT_INDEX_BYTES = 256 * KiB
 SMALLEST_PIECE_BYTES = 2 * KiB
 """On average. Blosc streams shorter than this are not worth a device's while."""
@@ -45,15 +45,16 @@ class Workspace:
         slots = max(1, KEPT_INDEX_BYTES // max(index_bytes, 4 * KiB))
         self._indexes = np.empty(slots * index_bytes, np.uint8)
         self._tags = np.zeros((slots, TAG_WORDS), np.int64)
-        staged = compressor or self._job["checksummed"]
-        self._scratch_bytes = max(layout.stored_limit_bytes, RUN_BYTES * bool(index_bytes)) if staged else 0
+        needs_scratch = compressor or self._job["checksummed"]
+        self._scratch_bytes = (
+            max(layout.stored_limit_bytes, RUN_BYTES * bool(index_bytes)) if needs_scratch else 0
+        )
         self._scratch = _NO_BYTES
         self._pieces = self._shuffles = _NO_TABLE
 
-    def decode(self, chunks: Table, out: Bytes) -> tuple[Fetched, list[int]]:
+    def decode(self, chunks: Table, out: Bytes, *, is_slab: bool) -> tuple[Fetched, list[int]]:
         """Decode what is plainly sound, and give the rows that are left."""
-        if len(self._scratch) < self._scratch_bytes:
-            self._scratch = np.empty(self._scratch_bytes, np.uint8)
+        self._choose_steps(is_slab and not self._scratch_bytes, self._scratch_bytes)
         self._job["encoded"] = False
         return self._read(chunks, out)
 
@@ -67,6 +68,7 @@ class Workspace:
 
     def pack(self, chunks: Table, slab: Bytes) -> tuple[Fetched, list[int]]:
         """Pack what passes the gate, and give the rows that are left."""
+        self._choose_steps(True, 0)
         return self._read(chunks, slab)
 
     def pack_frame(self, row: int, frame: Bytes, slab: Bytes) -> bool:
@@ -101,6 +103,12 @@ class Workspace:
             else None
         )
 
+    def _choose_steps(self, into_slab: bool, scratch_bytes: int) -> None:
+        streamed = self._job["streamed"] = into_slab and streaming.PAYS
+        self._job["step_bytes"] = STEP_BYTES if streamed or self._job["checksummed"] else C_INT_LIMIT
+        if len(self._scratch) < (needed := STEP_BYTES if streamed else scratch_bytes):
+            self._scratch = np.empty(needed, np.uint8)
+
     def _advance(self, count: int) -> None:
         self._job["used_bytes"] += -(-count // ALIGNMENT) * ALIGNMENT
 
@@ -131,7 +139,6 @@ def _job(layout: Layout, format: ChunkFormat, strict: bool) -> NDArray[np.void]:
         "chunk_bytes": layout.chunk_bytes,
         "stored_limit_bytes": layout.stored_limit_bytes,
         "run_bytes": RUN_BYTES if index else 0,
-        "step_bytes": CHECKED_STEP_BYTES if chain.checksummed else C_INT_LIMIT,
         "pieces_per_chunk": layout.chunk_bytes // SMALLEST_PIECE_BYTES + 17 if format.shuffled else 1,
         "item_bytes": layout.dtype.itemsize,
         "strict": strict,
