@@ -25,7 +25,7 @@ def test_a_job_built_to_have_one_limit_gets_that_verdict(
 ):
     monkeypatch.setattr("headrace.tuning.tuner.trial_seconds", lambda budget, listed: 0.1)
     job, smaller = verdicts.JOBS[stage]
-    size = 2048 * MiB // smaller if device == "cuda" else {"read": 256, "decode": 64}.get(stage, 16) * MiB
+    size = 1024 * MiB // smaller if device == "cuda" else {"read": 256, "decode": 64}.get(stage, 16) * MiB
     store = job.store(tmp_path_factory.getbasetemp(), size)
     workload = job.workload.model_copy(
         update={"rounds": 10 if device == "cpu" else 400} if stage == "compute" else {}

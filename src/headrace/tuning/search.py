@@ -36,12 +36,13 @@ class Move(NamedTuple):
 
 _LARGER, _SMALLER = Move(batch=2), Move(batch=0.5)
 _DEEPER, _SHALLOWER = Move(lanes=2), Move(lanes=0.5)
-_MORE, _FEWER = Move(readers=2), Move(readers=0.5)
+_MORE, _FEWER = Move(readers=2), Move(readers=0.7)
 _FINER, _COARSER = Move(batch=0.5, lanes=2), Move(batch=2, lanes=0.5)
 _COARSE_MOVES = (_LARGER, _DEEPER, _FEWER, _MORE, _SMALLER, _FINER, _COARSER, _SHALLOWER)
-_FINE_MOVES = (Move(readers=0.8), Move(readers=1.2), Move(lanes=1.3), Move(lanes=0.75))
+_FINE_MOVES = (Move(readers=0.85), Move(readers=1.2), Move(lanes=1.3), Move(lanes=0.75))
 _REMEDIES = {
-    "read": (_MORE, _FEWER, _DEEPER),  # Readers that contend for memory or the GIL look like slow storage.
+    # Readers that contend for memory or the GIL look like slow storage.
+    "read": (_LARGER, _MORE, _FEWER, _DEEPER),
     "decode": (_MORE, _DEEPER),
     "device decode": (_LARGER, _DEEPER),
     "upload": (_DEEPER, _FEWER),

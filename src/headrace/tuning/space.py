@@ -22,7 +22,7 @@ Lists = Mapping[str, Sequence[Any]]
 """The values that the user gave for some of the tuned settings."""
 
 _LANES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_READERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_READERS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128)
 _SMALLEST_BATCH_BYTES = 256 * KiB
 _SHORTEST_SECONDS = 0.002
 """Smaller batches are tried only where parts are small or the workload is slow."""
