@@ -100,7 +100,7 @@ def _with_settings_spelt_out(fn: Callable[..., R]) -> Callable[..., R]:
     signature = inspect.signature(fn)
     *named, _ = signature.parameters.values()
     for name, field in (Settings.model_fields | Options.model_fields).items():
-        described = Annotated[Any, Field(description=field.description)]  # type: ignore[valid-type]
+        described = Annotated[Any, Field(description=field.description)]
         named.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=described)
         )

@@ -12,7 +12,7 @@ from prefect.client.orchestration import get_client
 from prefect.context import SettingsContext, get_settings_context
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Crashed
+from prefect.states import Crashed, State
 from prefect_dask.client import PrefectDaskClient
 
 from headrace.engine.worker import run_parts
@@ -52,7 +52,7 @@ class PartClient(PrefectDaskClient):
                 self._shares[worker] = self._start_share(worker) if reaches_server(worker) else None
             if self._shares[worker]:
                 func, args = run_counted_parts, (self._run_name, *args)
-        return super().submit(func, *args, **options)
+        return super().submit(func, *args, **options)  # type: ignore[no-untyped-call]
 
     def end_shares(self, failure: str, seconds: float) -> None:
         """End the workers' tasks, and see them recorded before the workers stop. Call it from another thread."""
@@ -64,13 +64,13 @@ class PartClient(PrefectDaskClient):
             asyncio.run_coroutine_threadsafe(ending, self.loop.asyncio_loop).result(seconds)
         for worker, future in list(shares.items()):
             with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as prefect:
-                lost = Crashed(message=f"The Dask worker at {worker} was lost or stopped.")
+                lost: State[Any] = Crashed(message=f"The Dask worker at {worker} was lost or stopped.")
                 prefect.set_task_run_state(future.task_run_id, lost, force=True)
 
     def _start_share(self, worker: str) -> Any:
         context = get_settings_context()
         with _SettingsSentWhole(profile=context.profile, settings=context.settings):
-            return super().submit(stream_share, self._run_name, workers=[worker], pure=False)
+            return self.submit(stream_share, self._run_name, workers=[worker], pure=False)
 
     async def _end(self, shares: dict[str, Any], failure: str, seconds: float) -> None:
         """Takes out of `shares` each one that its worker has recorded."""

@@ -187,7 +187,7 @@ def _fields(workload: Any) -> Iterable[str]:
 
 
 def _flattened(params: Mapping[str, Any], tables: set[Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in params.items():
         if key in tables and isinstance(value, Mapping):
             flat |= {f"{key}.{field}": own for field, own in value.items()}

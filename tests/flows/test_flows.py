@@ -87,7 +87,8 @@ def test_a_failure_is_logged_as_its_message_alone(server, job, caplog):
 
 def test_each_dask_worker_has_a_task_even_if_it_is_lost(server, tmp_path):
     store, before = make_store(tmp_path / "a.zarr"), set(psutil.Process().children(recursive=True))
-    workload = Troubled(notes=str(tmp_path), trouble="death")
+    (tmp_path / "notes").mkdir()
+    workload = Troubled(notes=str(tmp_path / "notes"), trouble="death")
     flows.run_flow(workload, store, tmp_path / "out", workers=2, **SETTINGS)
     assert_right(["table"], store, tmp_path / "out")
     shares = [state for name, state in server.tasks(server.latest_run(), 5) if name == "stream-share"]

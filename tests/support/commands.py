@@ -85,7 +85,7 @@ class JobFolder:
         return json.loads(path.read_text()) if path.exists() else {}
 
     def is_half_done(self):
-        return len(list(self.out.glob(".headrace/parts/*/[0-9]*.npz"))) >= PARTS // 2
+        return len(list(self.out.glob(".headrace/parts/*/[0-9]*"))) >= PARTS // 2
 
     def assert_right(self, out=None, factor=1):
         assert self.card(out)["status"] == "complete"

@@ -1,15 +1,12 @@
 """The commands that make a store: import and rechunk."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from headrace.cli.flags import Json, Store, split_pair
-from headrace.cli.inspection import inspect
 from headrace.errors import InputError
-
-T = TypeVar("T")
 
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Taken in the order given.")]
 NewStore = Annotated[str, typer.Option("--out", "-o", metavar="STORE", help="The path of the new store.")]
@@ -31,7 +28,7 @@ def trajectory(
     from headrace.importers.trajectory import import_trajectory
 
     options = {"topology": topology, "select": select, "unwrap": unwrap, "overwrite": overwrite}
-    _import(import_trajectory, files, out, options, "frames", as_json)
+    _make(import_trajectory, files, out, options, "frames", as_json)
 
 
 def molecules(
@@ -56,7 +53,7 @@ def molecules(
         "workers": workers,
         "overwrite": overwrite,
     }
-    _import(import_molecules, files, out, kind | options, None, as_json)
+    _make(import_molecules, files, out, kind | options, None, as_json)
 
 
 def raster(
@@ -72,7 +69,7 @@ def raster(
     from headrace.importers.raster import import_raster
 
     options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
-    _import(import_raster, files, out, options, "values", as_json)
+    _make(import_raster, files, out, options, "values", as_json)
 
 
 def rechunk(
@@ -105,7 +102,7 @@ def rechunk(
         "codec": codec,
         "variables": _items(variables) or None,
     }
-    copy = _made(
+    _make(
         rechunk_store,
         store,
         out,
@@ -113,7 +110,6 @@ def rechunk(
         None,
         as_json,
     )
-    inspect(str(copy), as_json)
 
 
 def _items(texts: list[str] | None) -> list[str]:
@@ -130,14 +126,14 @@ def _length(pair: str) -> tuple[str, int]:
         ) from None
 
 
-def _made(
-    maker: Callable[..., T],
-    source: Any,
+def _make(
+    maker: Callable[..., Mapping[str, Any]],
+    source: str | list[str],
     out: str,
     options: Mapping[str, Any],
     unit: str | None,
     as_json: bool,
-) -> T:
+) -> None:
     """`unit` is what the maker's progress counts, if not bytes."""
     from headrace.cli import terminal
 
@@ -145,20 +141,7 @@ def _made(
         raise InputError(f"The output {out} is a URL. Write to a local or shared folder, and copy it after.")
     with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
         progress = bars.bar("Writing", terminal.counting(unit) if unit else terminal.in_bytes)
-        return maker(source, out, progress=progress, **options)
-
-
-def _import(
-    importer: Callable[..., Mapping[str, Any]],
-    files: list[str],
-    out: str,
-    options: Mapping[str, Any],
-    unit: str | None,
-    as_json: bool,
-) -> None:
-    from headrace.cli import terminal
-
-    summary = _made(importer, files, out, options, unit, as_json)
+        summary = maker(source, out, progress=progress, **options)
     terminal.warn(summary.get("warnings", ()))
     if as_json:
         terminal.print_json(summary)

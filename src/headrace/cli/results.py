@@ -14,16 +14,17 @@ Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder that was 
 def verify(
     out: Folder,
     sample: Annotated[
-        str, typer.Option(metavar="SIZE|all", help="How much of the input to compute again.")
-    ] = "64MiB",
+        str | None,
+        typer.Option(metavar="SIZE|all", help="How much input to compute again; by default up to 512MiB."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's results by computing a sample again. The status is 1 if they differ."""
     from headrace.api.verify import verify as verify_run
     from headrace.cli.terminal import keeping_stdout_clear, print_json, progress_bars
 
-    with keeping_stdout_clear(as_json), progress_bars() as bars, bars.waiting("Verifying"):
-        verdict = verify_run(out, sample=sample)
+    with keeping_stdout_clear(as_json), progress_bars() as bars:
+        verdict = verify_run(out, sample=sample, progress=bars.bar("Verifying"))
     if as_json:
         print_json(verdict.card)
     else:
