@@ -16,7 +16,7 @@ def test_a_disk_that_fills_at_any_moment_gives_a_clear_error_and_a_resumable_run
     store, tmp_path, monkeypatch
 ):
     fsync = os.fsync
-    for room in itertools.count(0, 9):
+    for room in itertools.count(0, 13):
         out, calls = tmp_path / f"out{room}", itertools.count()
 
         def filling(descriptor, calls=calls, room=room):

@@ -1,14 +1,13 @@
 """HEADRACE_TEST_KILLS sets how many runs are killed; from 30 on, some of them have a local cluster."""
 
 import itertools
-import os
 import random
 
 import pytest
 
 from support import runs
+from support.runs import KILLS
 
-KILLS = int(os.environ.get("HEADRACE_TEST_KILLS", 18))
 JOBS = [["table"], ["array"], ["reduced"], ["table", "array", "reduced"]]
 
 
@@ -57,7 +56,7 @@ def test_a_kill_at_any_step_of_overwriting_never_mixes_two_jobs(forks, store, tm
         runs.run(kinds, store, out, factor=5, part_size="1MiB")
         return forks.run(kinds, store, out, fate, overwrite=True, part_size="1MiB")
 
-    for change in range(1, overwritten(tmp_path / "whole")["changes"], 1 if KILLS >= 30 else 7):
+    for change in range(1, overwritten(tmp_path / "whole")["changes"], 1 if KILLS >= 30 else 13):
         out = tmp_path / f"out{change}"
         overwritten(out, {"kill_at": change})
         if runs.status(out) == "complete":

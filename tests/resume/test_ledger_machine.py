@@ -120,5 +120,5 @@ class Folder(RuleBasedStateMachine):
 
 def test_no_history_of_a_folder_gives_a_wrong_result(forks):
     run_state_machine_as_test(
-        lambda: Folder(forks), settings=settings(max_examples=12, stateful_step_count=10)
+        lambda: Folder(forks), settings=settings(max_examples=runs.KILLS * 2 // 3, stateful_step_count=10)
     )

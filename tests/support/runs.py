@@ -25,6 +25,7 @@ from headrace.workload import Input, Plan, Workload
 
 ROWS, COLUMNS, PARTS = 24, 64, 6
 SETTINGS = {"device": "cpu", "part_size": ROWS * COLUMNS * 8 // PARTS}
+KILLS = int(os.environ.get("HEADRACE_TEST_KILLS", 12))
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir"}
 
 

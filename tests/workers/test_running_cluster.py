@@ -1,7 +1,8 @@
 import contextvars
+import json
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import zarr
 
 import headrace
+from benchmarks import scaling
 from benchmarks.scaling import started_apart
 from headrace.api.run import open_run
 from headrace.engine import cluster, results, worker
@@ -89,6 +91,7 @@ def test_a_workload_that_cannot_be_pickled_is_refused(apart, store, out):
 
     with pytest.raises(InputError, match="cannot be sent to workers"):
         headrace.run(Locked(), store, out, **on(apart))
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("where", ["in process", "on workers"])
@@ -135,6 +138,59 @@ def test_no_engine_stays_on_a_worker_after_a_run(apart, store, out):
     with distributed.Client(apart.address, set_as_default=False) as client:
         eventually(lambda: not any(client.run(lambda: len(worker._tenants)).values()))
         eventually(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+
+
+def test_an_idle_engine_closes_by_itself_and_is_built_again_if_its_run_goes_on(apart, store, out):
+    job, reports = make_job(runs.Table(), store, out, settings=on(apart, 1)), []
+    with (
+        closing(Workers(job.settings)) as workers,
+        distributed.Client(apart.address, set_as_default=False) as client,
+    ):
+        prepared = prepare(plan_job(job), workers.machine())
+        results.make_room(prepared.steps[0])
+        workers.start(prepared.machine, 1)
+        with closing(workers.runner(prepared.steps[0], prepared.schedules[0])) as runner:
+            client.run(lambda: [setattr(tenant, "used", -1e9) for tenant in worker._tenants.values()])
+            eventually(lambda: not any(client.run(lambda: len(worker._tenants)).values()))
+            feed(runner, [0], reports.append, 1)
+    assert [report.part for report in reports] == [0]
+
+
+def test_a_worker_that_dask_pauses_is_left_and_one_that_comes_later_joins(apart, tmp_path, out):
+    def set_status(name, dask_worker):
+        dask_worker.status = distributed.Status[name]
+
+    def swap(done, total):
+        if done and others:
+            client.run(set_status, "paused", workers=[first])
+            client.run(set_status, "running", workers=[others.pop() for _ in range(3)])
+
+    zarr.create_array(tmp_path / "long.zarr", data=np.ones((40, 8)), chunks=(1, 8))
+    settings = on(apart, None, device="test:9", part_size=64, prefetch=0)
+    with distributed.Client(apart.address, set_as_default=False) as client:
+        client.wait_for_workers(4)
+        first, *others = client.nthreads()
+        client.run(set_status, "paused", workers=others)
+        eventually(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.running)) == 1)
+        try:
+            result = headrace.run("stats", tmp_path / "long.zarr", out, progress=swap, **settings)
+        finally:
+            client.run(set_status, "running")
+    assert result.table()["sum"].to_pylist() == [320]
+    assert len(result.card["workers"]) > result.card["settings"]["workers"] == 1
+
+
+def test_a_scheduler_file_stands_for_its_address(apart, store, out, tmp_path):
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": apart.address}))
+    runs.run(["table"], store, out, scheduler=str(tmp_path / "scheduler.json"))
+    runs.assert_right(["table"], store, out)
+
+
+def test_the_benchmark_runs_at_a_tiny_size(apart, tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "started_apart", lambda *_: nullcontext(apart))
+    assert scaling.efficiency(tmp_path, [], 0.1) == {1: (1, 1)}
+    assert len(scaling.overhead(tmp_path, 2, 32)) == 2
+    assert min(scaling.gpu(tmp_path, "test", 8 << 20, 1).values()) > 0
 
 
 def test_an_orchestrators_client_carries_every_part_in_the_callers_context(apart, store, out, notes):

@@ -112,7 +112,9 @@ def _workers(job: Job, dispatch: Dispatch | None = None) -> Workers:
 
 def _prepared(job: Job, workers: Workers) -> Prepared:
     planned, machine = plan_job(job), workers.machine()
-    return prepare(planned, machine, saved_settings(planned, machine), workers.machine)
+    prepared = prepare(planned, machine, saved_settings(planned, machine), workers.machine)
+    workers.check(prepared)
+    return prepared
 
 
 @contextmanager

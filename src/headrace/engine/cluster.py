@@ -77,7 +77,9 @@ class Cluster:
             free = next(turn for turn in itertools.count() if turn not in taken)
             self._turns[address] = found[address]["name"] if self.local else free
         in_order = sorted(self._turns.items(), key=lambda item: item[::-1])
-        return {address: turn for address, turn in in_order if address not in self.barred}
+        # Dask pauses a worker that nears its memory limit, perhaps for good.
+        usable = {address for address, own in found.items() if own["status"] == "running"} - self.barred
+        return {address: turn for address, turn in in_order if address in usable}
 
     async def muster(self, count: int, seconds: float = WAIT_SECONDS) -> dict[str, int]:
         """The first `count` workers; or, after waiting, those that have come."""
@@ -106,8 +108,8 @@ class Cluster:
 
     def deserted(self, seconds: float) -> ClusterError:
         return ClusterError(
-            f"For {seconds:g} s, {self.name} has had no usable worker. Workers may have been killed for lack of "
-            "memory or at the end of their allocation. Run the same command again when there are some."
+            f"For {seconds:g} s, {self.name} has had no usable worker. Workers may have been paused or killed "
+            "for lack of memory, or their allocation has ended. Run the same command again when there are some."
         )
 
     def close(self) -> None:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from headrace.devices.machine import Machine, find_machine, open_device, worker_environment
 from headrace.engine.driver import Runner
 from headrace.engine.pipeline import Engine
+from headrace.engine.preparation import Prepared
 from headrace.engine.schedule import Schedule
 from headrace.engine.steps import Step
 from headrace.settings import Settings
 
 if TYPE_CHECKING:
     from headrace.engine.cluster import Cluster
+    from headrace.engine.shipping import Shipment
 
 _BACKLOG_PARTS = 16384
 
@@ -56,6 +58,12 @@ class Workers:
             return self._cluster.spawn(survey).result()
         return find_machine(device)
 
+    def check(self, prepared: Prepared) -> None:
+        """Refuse a workload that could not be sent to the workers that will need it."""
+        if prepared.workers > 1 or self._settings.scheduler:
+            for step, schedule in zip(prepared.steps, prepared.schedules, strict=True):
+                self._pack(step, schedule)
+
     def start(self, machine: Machine, count: int) -> None:
         """Say where runners will run, and on how many workers at most."""
         self._machine, self._count = machine, count
@@ -64,9 +72,6 @@ class Workers:
         """Warm engines on the first `count` workers, by default all."""
         if self._in_process(count):
             return Engine(step, schedule, open_device(self._machine.devices[0]), self._settings)
-        from headrace.engine.shipping import pack
-
-        shipment = pack(step, schedule, self._settings)  # It may refuse, so it comes before any process.
         cluster = self._cluster = self._cluster or self._start_local()
         from headrace.engine.team import Placement, Team, seats_for
 
@@ -79,7 +84,7 @@ class Workers:
                 count or self._count, "cuda" if machine.kind == "cuda" else asked, machine.devices
             )
         seats = seats_for(schedule, grid.batches_total(schedule.batch) / grid.parts_total)
-        return Team(cluster, placement, shipment, seats)
+        return Team(cluster, placement, self._pack(step, schedule), seats)
 
     def window(self, schedule: Schedule) -> int:
         """How many parts a runner on all workers should be given at once."""
@@ -95,6 +100,11 @@ class Workers:
 
     def _in_process(self, count: int | None) -> bool:
         return (count or self._count) == 1 and not self._settings.scheduler and not self._own_device_is_lost
+
+    def _pack(self, step: Step, schedule: Schedule) -> "Shipment":
+        from headrace.engine.shipping import pack
+
+        return pack(step, schedule, self._settings)
 
     def _start_local(self) -> "Cluster":
         from headrace.engine.supervisor import Supervisor
