@@ -7,7 +7,6 @@ python -m benchmarks.trajectory_kernels cpu         one core beside MDAnalysis, 
 
 import argparse
 import shutil
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +33,8 @@ ADK_ATOMS = 3341
 WATERS, WATER_SIDE = 11084, 70.0
 RDF = Rdf(r_max=12, bins=120)
 DISTINCT_CHUNKS = 64
+STORED_CHUNKS = 1024
+"""Far more than a processor's cache holds. Later chunks are links to these."""
 
 
 def card():
@@ -179,25 +180,21 @@ def generated_store(path, size):
     stored[: len(frames)] = frames
     folder = path / "positions" / "c"
     with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda i: shutil.copytree(folder / str(i % distinct), folder / str(i)),
-                range(distinct, chunks),
-            )
-        )
+        copies = range(distinct, min(chunks, STORED_CHUNKS))
+        list(pool.map(lambda i: shutil.copytree(folder / str(i % distinct), folder / str(i)), copies))
+    for i in range(STORED_CHUNKS, chunks):
+        (folder / str(i)).symlink_to(str(i % STORED_CHUNKS))
     return frames, stored.nbytes
 
 
-def timed_run(workloads, store, device, **settings):
+def run_seconds(workloads, store, device):
     with tempfile.TemporaryDirectory() as out:
         began = time.perf_counter()
-        result = headrace.run(workloads, store, out=out, device=device, **settings)
-        return time.perf_counter() - began, result
+        headrace.run(workloads, store, out=out, device=device)
+        return time.perf_counter() - began
 
 
 def run_together(size, device):
-    from pyarrow.parquet import read_table
-
     trio = ["rmsd", "rg", "rmsf"]
     with tempfile.TemporaryDirectory() as folder:
         store, out = Path(folder, "frames.zarr"), Path(folder, "checked")
@@ -205,21 +202,22 @@ def run_together(size, device):
         print(
             f"{card() if device == 'cuda' else processor()} - {decoded_bytes / 1e9:.3g} GB generated, zstd, cached"
         )
-        headrace.run(trio, store, out=out, device=device)
-        found = read_table(out / "rmsd.parquet")["rmsd"].to_numpy()
+        found = headrace.run(trio, store, out=out, device=device).table("rmsd")["rmsd"].to_numpy()
         np.testing.assert_allclose(
             found, np.resize(Rmsd().compute(whole_batch(Rmsd(), frames))["rmsd"], len(found)), atol=2e-5
         )
-        timed_run("stats", store, device)
-        rounds = [[timed_run(workloads, store, device) for workloads in ("stats", trio)] for _ in range(3)]
-    alone, together = (
-        decoded_bytes / statistics.median(run[0] for run in runs) / 1e9 for runs in zip(*rounds, strict=True)
-    )
+        run_seconds("stats", store, device)
+        rounds = []
+        for _ in range(3):
+            rounds.append([run_seconds(workloads, store, device) for workloads in ("stats", trio)])
+            print("stats {:.3f} s, rmsd,rg,rmsf {:.3f} s".format(*rounds[-1]), flush=True)
+    alone, together = decoded_bytes / np.median(rounds, axis=0) / 1e9
     print(f"stats {alone:.3g} GB/s; rmsd,rg,rmsf {together:.3g} GB/s: {together / alone:.0%} of stats")
 
 
-def compare(label, frame_count, theirs, ours, clock=time.process_time):
-    slow, quick = (frame_count / median_seconds(work, 3, clock) for work in (theirs, ours))
+def compare(label, frame_count, theirs, ours):
+    """By processor time, all threads counted, so that neither more cores nor other work decides it."""
+    slow, quick = (frame_count / median_seconds(work, 3, time.process_time) for work in (theirs, ours))
     print(
         f"{label:<46}MDAnalysis {slow:8.4g}, headrace {quick:8.4g} frames/s: {quick / slow:.1f} times",
         flush=True,
@@ -228,13 +226,15 @@ def compare(label, frame_count, theirs, ours, clock=time.process_time):
 
 def run_cpu(scale):
     mdanalysis()  # its import switches warnings on
-    print(f"{processor()} - AdK from MDAnalysisTests, its frames repeated")
+    print(
+        f"{processor()} - AdK from MDAnalysisTests, its frames repeated; frames per second of processor time"
+    )
     with (
         quiet(),
         threadpool_limits(1),
         tempfile.TemporaryDirectory() as folder,
     ):
-        cpu_rmsd(Path(folder), max(2, round(10_000 * scale)))
+        cpu_rmsd(Path(folder), max(2, round(5_000 * scale)))
         cpu_rdf(Path(folder), min(WATERS, max(300, round(WATERS * scale))))
 
 
@@ -246,9 +246,9 @@ def cpu_rmsd(folder, frame_count):
     universe, xtc, store = MDAnalysis.Universe(PSF, DCD), folder / "adk.xtc", folder / "adk.zarr"
     universe.load_new(np.resize(universe.trajectory.timeseries(order="fac"), (frame_count, ADK_ATOMS, 3)))
     universe.atoms.write(xtc, frames="all")
-    began = time.perf_counter()
+    began = time.process_time()
     import_trajectory([xtc], store, topology=PSF)
-    print(f"import of an XTC: {frame_count / (time.perf_counter() - began):.4g} frames/s")
+    print(f"import of an XTC: {frame_count / (time.process_time() - began):.4g} frames/s")
     frames = zarr.open_array(store / "positions")[:]
     universe.load_new(frames)
     for selection in ("all", "name CA"):
@@ -257,11 +257,11 @@ def cpu_rmsd(folder, frame_count):
         np.testing.assert_allclose(
             workload.compute(batch)["rmsd"], analysis.run().results.rmsd[:, 2], atol=1e-4
         )
-        label = f"rmsd of {len(workload.fit):,} atoms, in memory, one core"
+        label = f"rmsd of {len(workload.fit):,} atoms, in memory"
         compare(label, frame_count, analysis.run, lambda: workload.compute(batch))  # noqa: B023
     from_file = RMSD(MDAnalysis.Universe(PSF, xtc))
     label = "rmsd of 3,341 atoms, XTC against a whole run"
-    compare(label, frame_count, from_file.run, lambda: timed_run("rmsd", store, "cpu"), time.perf_counter)
+    compare(label, frame_count, from_file.run, lambda: run_seconds("rmsd", store, "cpu"))
 
 
 def cpu_rdf(folder, atoms):
@@ -276,7 +276,7 @@ def cpu_rdf(folder, atoms):
     plan, frames = RDF.plan(open_source(folder / "water.zarr")), oxygens.positions[None]
     batch = Batch({"positions": frames}, {"frame": slice(0, 1)}, plan.constants, plan.context, np)
     np.testing.assert_allclose(RDF.compute(batch)["count"], analysis.run().results.count, rtol=1e-3, atol=8)
-    compare(f"rdf of {atoms:,} atoms, in memory, one core", 1, analysis.run, lambda: RDF.compute(batch))
+    compare(f"rdf of {atoms:,} atoms, in memory", 1, analysis.run, lambda: RDF.compute(batch))
 
 
 def main(arguments=None):
