@@ -16,11 +16,13 @@ from headrace.devices.machine import find_machine
 from headrace.engine.preparation import plan_job
 from headrace.errors import BudgetError, DeviceMemoryError, InputError, WorkloadError
 from headrace.job import make_job
-from headrace.outputs import Tiles
+from headrace.outputs import Sum, Tiles
 from headrace.tuning import search
 from headrace.tuning.lock import lock_paths
 from headrace.tuning.saved import home, saved_settings
 from headrace.workload import Input, Plan, Workload
+from support.rasters import noise
+from support.trajectories import tumbling, write_store
 from support.workloads import RowSums, Views, write_array
 
 FIXED = {
@@ -91,6 +93,30 @@ def test_every_stage_of_a_device_has_a_ceiling_and_real_results_stay(tmp_path, k
     assert min(diagnosis["resident_bytes_per_second"], *diagnosis["link"].values()) > 0
     assert before == [(path.read_bytes(), path.stat().st_mtime_ns) for path in files]
     assert not (out / ".headrace/sweep").exists()
+
+
+class WholeSeries(Workload):
+    def plan(self, source):
+        return Plan({"x": Input(source.variable())}, ("y", "x"), {"total": Sum()}, compute_scratch=0)
+
+    def compute(self, batch):
+        return {"total": batch["x"].max(axis=0).sum(dtype=np.float64)}
+
+
+def test_jobs_of_several_passes_are_tuned_run_and_verified(tmp_path):
+    atoms = write_store(tmp_path / "atoms", tumbling(8, 10))
+    dates = write_array(tmp_path / "dates", noise((8, 512, 256)), (1, 512, 256), compressors=None)
+    for name, workload, store, keywords in (
+        ("earlier pass", "rmsf", atoms, {"params": {"reference": "mean"}}),
+        ("staged copy", WholeSeries(), dates, {"host_memory": "8MiB"}),
+    ):
+        tuning = headrace.tune(workload, store, tmp_path / name, **FIXED | {"batch_size": "1KiB"} | keywords)
+        assert name in tuning.card["passes"][0]["name"]
+        assert tuning.card["prediction"]["input_bytes"] == sum(
+            own["input_bytes"] for own in tuning.card["passes"]
+        )
+        headrace.run(workload, store, tmp_path / name, device="cpu", **keywords)
+        assert headrace.verify(tmp_path / name, workload=None if workload == "rmsf" else workload).ok
 
 
 class Greedy(RowSums):

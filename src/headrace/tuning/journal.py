@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from headrace.devices.machine import Machine
-from headrace.engine.ledger import Ledger, read_json
+from headrace.engine.ledger import CARD, Ledger, read_json
 from headrace.engine.preparation import Planned
 from headrace.errors import InputError
-from headrace.storage.durable import write_text
+from headrace.storage.durable import write_text, writing
 from headrace.tuning.saved import digest, tuning_key
 from headrace.tuning.sweep import TUNING, Sweep
 from headrace.tuning.trials import TRIALS, Trial, read_trials, write_trials
@@ -29,7 +29,11 @@ class Journal:
         self.earlier_trials = read_trials(self._out / TRIALS) if self.earlier_card else []
 
     def begin(self, card: Mapping[str, Any]) -> None:
-        write_text(Ledger(self._out).folder / "swept", "")  # It says that the two files are headrace's own.
+        ledger = Ledger(self._out)
+        if not (self._out / CARD).exists():
+            with writing(self._out):
+                ledger.withdraw()  # The pages are an earlier sweep's.
+        write_text(ledger.folder / "swept", "")  # It says that the two files are headrace's own.
         write_trials(self._out / TRIALS, self.earlier_trials)  # Another sweep's must not pass for these.
         self._write_card(card)
 

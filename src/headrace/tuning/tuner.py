@@ -138,10 +138,10 @@ class _Tuner:
         """In the order of what a user would miss most, since the budget may end at any point."""
         bench, best, rate = self.bench, decision.best, lap.bytes_per_second
         settings = self.sweep.job.settings.replace(**best.settings())
-        self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
-        self._save(best)
-        self._warn(decision)
-        with self.clock.paused():  # It is the run's start-up and ending, which do not shrink with the budget.
+        with self.clock.paused():  # None of this is a trial, or shrinks with the budget.
+            self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
+            self._save(best)
+            self._warn(decision)
             fixed_seconds = forecast.fixed_seconds(bench, self.prepared, lap)
         baseline = time_baseline(bench, best, rate)
         self.examiner = Examiner(bench, best, lap)
