@@ -98,10 +98,8 @@ class Attempt:
             with writing(self.ledger.out):
                 step.temporaries.mkdir(parents=True, exist_ok=True)
             step = results.with_earlier_results(step, self._steps, self.prepared.source)
-            for member in (member for member in step.work.members if member.final):
-                finished = results.finish(step, member, self.prepared.source)
-                results.publish(step, member, finished, self.ledger.out)
-                self._facts[member.name] = finished.facts
+            for name, finished in results.publish_all(step, self.prepared.source, self.ledger.out).items():
+                self._facts[name] = finished.facts
                 for warning in finished.warnings:
                     self._warn(warning)
         with writing(self.ledger.out):

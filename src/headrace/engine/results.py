@@ -1,6 +1,7 @@
 """A step's results: making room for its arrays, and gathering its parts into tables."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,19 @@ def with_earlier_results(step: Step, steps: list[Step], source: Source) -> Step:
     return replace(step, work=Pass(tuple(members)))
 
 
-def publish(step: Step, member: Member, finished: Finished, out: Path) -> None:
+def publish_all(step: Step, source: Source, out: Path) -> dict[str, Finished]:
+    """Finish each member whose outputs are results. Writing one overlaps with finishing the next."""
+    finished, writes = {}, []
+    with ThreadPoolExecutor(thread_name_prefix="headrace publish") as threads:
+        for member in (member for member in step.work.members if member.final):
+            finished[member.name] = finish(step, member, source)
+            writes.append(threads.submit(_publish, step, member, finished[member.name], out))
+    for write in writes:
+        write.result()
+    return finished
+
+
+def _publish(step: Step, member: Member, finished: Finished, out: Path) -> None:
     """Put a member's table and store in the output folder."""
     table, store = out / f"{member.name}.parquet", step.store(member.name)
     if member.outputs(Rows):

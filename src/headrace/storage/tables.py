@@ -45,7 +45,14 @@ def write_table(
 
 
 def _write_file(path: Path, first: Any, rest: Iterator[Any]) -> None:
-    with pq.ParquetWriter(path, first.schema, compression="zstd", use_dictionary=False) as writer:
+    # Measured floats hardly compress, and frame numbers need no compressor once they are differences.
+    plain = [field for field in first.schema if pa.types.is_primitive(field.type)]
+    compression = dict.fromkeys(first.column_names, "zstd") | {field.name: "none" for field in plain}
+    encoding = {
+        field.name: "DELTA_BINARY_PACKED" for field in plain if pa.types.is_signed_integer(field.type)
+    }
+    options = {"compression": compression, "column_encoding": encoding, "use_dictionary": False}
+    with pq.ParquetWriter(path, first.schema, **options) as writer:
         group, rows = first, 0
         while group is not None:
             writer.write_table(group)
