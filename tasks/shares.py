@@ -40,6 +40,10 @@ _shares: dict[str, _Share] = {}
 @task
 def stream_share(run: str) -> int:
     """Last while this worker takes the run's parts, and return how many it committed."""
+    return _await_end(run)  # A task is pickled with copies of its globals; a plain function, by name.
+
+
+def _await_end(run: str) -> int:
     secede()  # This thread only waits, so it must not count against the worker's `nthreads`.
     share = _shares.setdefault(run, _Share())
     while not share.ended.wait(_IDLE_SECONDS / 10):

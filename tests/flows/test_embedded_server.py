@@ -104,7 +104,7 @@ def test_serve_needs_no_server_and_gives_a_scheduled_run_its_own_folder(home, jo
         (report, *_) = until(lambda: sorted(job.out.glob("*/report.html")), process)
         children = process.children(recursive=True)
         process.send_signal(signal.SIGTERM)
-        assert process.wait(PATIENCE_SECONDS) == 130
+        assert process.wait(PATIENCE_SECONDS) == 0
         until(lambda: not any(map(alive, children)))
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d{6}Z-\w{6}", report.parent.name)
     job.assert_right(report.parent, factor=2)
