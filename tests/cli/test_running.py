@@ -117,6 +117,15 @@ def test_the_rate_and_the_time_left_leave_out_what_an_earlier_run_did(monkeypatc
     assert display.tasks[0].fields["words"] == "60 GiB of 100 GiB, 1.07 GB/s, 40 s left"
 
 
+def test_on_a_terminal_a_command_stays_on_one_line_and_brackets_stay_text(capsys, monkeypatch):
+    command = "headrace run stats " + "long/" * 40
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    terminal.print_markdown(f"- In `[red]a[/red]` :smile:\n\n  ```sh\n  {command}\n  ```\n")
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in (command, "[red]a[/red]", ":smile:"))
+    assert "```" not in shown
+
+
 def test_help_loads_nothing_heavy():
     code = (
         "import sys, atexit, headrace.cli; atexit.register(lambda: print(*sys.modules)); headrace.cli.main()"

@@ -6,6 +6,7 @@ Nothing here reads text as markup, because paths and names are the user's.
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -18,6 +19,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from headrace.units import format_bytes, format_rate, format_seconds
 
 _LOG_INTERVAL_SECONDS = 30
+_FENCED = re.compile(r"^(?P<fence> *`{3,})\w*\n(?P<code>.*?)\n(?P=fence)$", re.MULTILINE | re.DOTALL)
 _RUN_LOGS = ("prefect.flow_runs", "prefect.task_runs")
 
 Describe = Callable[[float, float, float], str]
@@ -38,12 +40,19 @@ def print_json(value: Any) -> None:
 
 def print_markdown(text: str) -> None:
     """Laid out on a terminal; as it is in a file or a pipe."""
-    if sys.stdout.isatty():
-        from rich.markdown import Markdown
-
-        console().print(Markdown(text, hyperlinks=False))
-    else:
+    if not sys.stdout.isatty():
         print(text.rstrip())
+        return
+    from rich.markdown import Markdown
+
+    start = 0
+    for block in _FENCED.finditer(text):
+        console().print(Markdown(text[start : block.start()], hyperlinks=False))
+        print(
+            f"\n{block['code']}\n"
+        )  # The terminal wraps it; a line break inside a command would spoil pasting.
+        start = block.end()
+    console().print(Markdown(text[start:], hyperlinks=False))
 
 
 def print_columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
@@ -107,17 +116,31 @@ def warn(messages: Iterable[str]) -> None:
 
 
 def in_bytes(done: float, total: float, rate: float) -> str:
-    return f"{format_bytes(done)} of {format_bytes(total)}" + (f", {format_rate(rate)}" if rate else "")
+    amount = f"{format_bytes(done)} of {format_bytes(total)}"
+    return f"{amount}, {format_rate(rate)}{_time_left(total - done, rate)}" if rate > 0 else amount
 
 
 def counting(unit: str) -> Describe:
-    return lambda done, total, rate: (
-        f"{done:,.0f} of {total:,.0f} {unit}" + (f", {rate:,.0f}/s" if rate else "")
-    )
+    def describe(done: float, total: float, rate: float) -> str:
+        amount = f"{done:,.0f} of {total:,.0f} {unit}"
+        return f"{amount}, {rate:,.0f}/s{_time_left(total - done, rate)}" if rate > 0 else amount
+
+    return describe
 
 
 def of_the_budget(done: float, total: float, rate: float) -> str:
     return f"{done:.0f} s of at most {total:.0f} s"
+
+
+def _time_left(left: float, rate: float) -> str:
+    return f", {format_seconds(max(round(left / rate), 1))} left" if left > 0 else ""
+
+
+def _begin(display: Progress, title: str) -> TaskID:
+    """A new line of progress, in place of the last."""
+    for other in display.task_ids:
+        display.update(other, visible=False)
+    return display.add_task(title, total=None, words="")
 
 
 class Bar:
@@ -132,13 +155,9 @@ class Bar:
         now = monotonic()
         if self._task is None:  # What an earlier run did counts as done, but not towards the rate.
             self._first_done, self._begun, self._logged = done, now, now
-            for other in self._display.task_ids:
-                self._display.update(other, visible=False)
-            self._task = self._display.add_task(self._title, words="")
+            self._task = _begin(self._display, self._title)
         rate = (done - self._first_done) / (now - self._begun) if now > self._begun else 0
         words = self._describe(done, total or done, rate)
-        if total and rate > 0 and done < total:
-            words += f", {format_seconds(max(round((total - done) / rate), 1))} left"
         self._display.update(self._task, completed=done, total=total, words=words)
         if self._display.disable and now - self._logged > _LOG_INTERVAL_SECONDS:
             note(f"{self._title}: {words}")
@@ -156,7 +175,7 @@ class Bars:
 
     @contextmanager
     def waiting(self, title: str) -> Iterator[None]:
-        task = self._display.add_task(title, total=None, words="")
+        task = _begin(self._display, title)
         try:
             yield
         finally:
