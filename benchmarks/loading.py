@@ -112,34 +112,19 @@ def measure_machine(folder, target, device, size_bytes):
     found = {"page-cache read": spread([limits.read_rate(files) for _ in range(3)])}
     if target.on_gpu:
         found["link"] = spread([limits.link_rate(target, min(size_bytes, GiB))])
-    shutil.rmtree(out, ignore_errors=True)
+    time_run(store, block, size_bytes, device, out)  # From here on, compiled code comes from disk.
+    shutil.rmtree(out)
     start = time.perf_counter()
-    command = [
-        sys.executable,
-        "-m",
-        "headrace",
-        "run",
-        "stats",
-        store,
-        "--out",
-        out,
-        "--direct",
-        "--device",
-        device,
-    ]
-    subprocess.run(command, check=True, capture_output=True)
-    cold_seconds = time.perf_counter() - start
+    job = ["stats", store, "--out", out, "--direct", "--device", device]
+    subprocess.run([sys.executable, "-m", "headrace", "run", *job], check=True, capture_output=True)
+    found[f"seconds of a cold command on {format_bytes(size_bytes)}"] = time.perf_counter() - start
     for _ in range(2):
         limits.evict(files)
         disk.append(limits.read_rate(files))
         limits.evict(files)
         uncached.append(time_run(store, block, size_bytes, device, out)[0])
     shutil.rmtree(store)
-    return (
-        found | {"uncached read": spread(disk), "headrace, uncached": spread(uncached)},
-        cold_seconds,
-        size_bytes,
-    )
+    return found | {"uncached read": spread(disk), "headrace, uncached": spread(uncached)}
 
 
 def show(label, found):
@@ -149,18 +134,19 @@ def show(label, found):
             value = (
                 f"{value['median'] / 1e9:6.2f} GB/s ({value['min'] / 1e9:.2f} to {value['max'] / 1e9:.2f})"
             )
-        print(f"  {name:24}{f'{value:6.2f}' if isinstance(value, float) else value}", flush=True)
+        print(f"  {name:24} {f'{value:6.2f}' if isinstance(value, float) else value}", flush=True)
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument(
-        "--size", type=parse_bytes, help="of each store; by default 24GiB on a GPU, else 1GiB"
+        "--size", type=parse_bytes, help="of each store; by default 20GiB on a GPU, else 1GiB"
     )
     parser.add_argument("--stores", nargs="*", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--seconds", type=float, default=0.5, help="of one timing of a peer")
+    parser.add_argument("--limits", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of one timing of a peer")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="where the stores are made, one at a time")
@@ -171,13 +157,18 @@ def parse(arguments):
 def main(arguments=None):
     options = parse(arguments)
     machine = find_machine(options.device)
-    options.size = options.size or (24 * GiB if machine.kind == "cuda" else GiB)
+    options.size = options.size or (20 * GiB if machine.kind == "cuda" else GiB)
     target = Target(machine.kind, max(min(size, options.size) * (depth + 1) for size, depth in PEER_SETTINGS))
     figures = {"device": machine.name, "cores": machine.cores, "store_bytes": options.size, "stores": {}}
     print(f"{machine.name}, {machine.cores} cores; generated stores of {format_bytes(options.size)}")
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder = Path(name)
         os.environ["HEADRACE_HOME"] = str(folder / "home")  # No saved tuning may help.
+        if options.limits:
+            figures["limits"] = measure_machine(
+                folder, target, machine.kind, min(options.size, UNCACHED_BYTES)
+            )
+            show("limits", figures["limits"])
         for kind in options.stores:
             found = figures["stores"][kind] = measure_store(kind, folder, target, machine.kind, options)
             if rates := [
@@ -185,17 +176,9 @@ def main(arguments=None):
             ]:
                 found["lead over the best peer"] = found["headrace"]["median"] / max(rates)
             show(kind, found)
+            if options.json:
+                options.json.write_text(json.dumps(figures, indent=1))
             shutil.rmtree(folder / f"{kind}.zarr")
-        size_bytes = min(options.size, UNCACHED_BYTES)
-        figures["limits"], figures["cold_seconds"], size_bytes = measure_machine(
-            folder, target, machine.kind, size_bytes
-        )
-    show("limits", figures["limits"])
-    print(
-        f"a cold `headrace run --direct` on {format_bytes(size_bytes)} takes {figures['cold_seconds']:.2f} s"
-    )
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=1))
     return figures
 
 

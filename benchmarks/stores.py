@@ -1,6 +1,7 @@
 """Large stores of generated data, made quickly: one block is encoded, and its files are copied along axis 0."""
 
 import math
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -101,10 +102,13 @@ def write_repeated(path, block, size_bytes, chunks, codec="zstd", shards=None, *
 
     def copy(repeat):
         for (row, *rest), content in files:
-            target = path.joinpath("c", str(int(row) + repeat * rows), *rest)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(content)
+            target = "/".join([f"{path}/c/{int(row) + repeat * rows}", *rest])
+            Path(target.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(target, os.O_WRONLY | os.O_CREAT, 0o666)
+            assert os.write(descriptor, content) == len(content)
+            os.close(descriptor)
 
-    with ThreadPoolExecutor(12) as threads:
+    # With small files, more threads only queue for the GIL.
+    with ThreadPoolExecutor(3 if len(files) > 100 else 12) as threads:
         list(threads.map(copy, range(1, repeats)))
     return math.prod(shape) * block.itemsize

@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 from benchmarks import loading
@@ -14,3 +16,8 @@ def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path, devi
         for name in ("headrace", "headrace.batches", "zarr-python", "zarrs", "Dask", "tensorstore"):
             assert found[name]["median"] > 0
     assert figures["limits"]["headrace, uncached"]["median"] > 0
+    if importlib.util.find_spec("matplotlib"):
+        from benchmarks.chart import draw
+
+        draw(figures, tmp_path / "chart.svg")
+        assert "cube-blosc" in (tmp_path / "chart.svg").read_text()

@@ -197,3 +197,16 @@ def test_the_watchdog_reports_a_decoder_that_stalls(numbered, tmp_path, monkeypa
         unstuck.set()
         future.exception()
         engine.close()
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_the_spans_show_uploads_during_computing_unless_prefetch_is_zero(
+    numbered, tmp_path, late_device, prefetch
+):
+    settings = {"device": late_device, "batch_size": 1, "prefetch": prefetch, "decode": "host"}
+    headrace.run(RowSums(seconds=0.02), numbered, tmp_path / "out", **settings)
+    events = json.loads((tmp_path / "out" / "trace.json").read_text())["traceEvents"]
+    uploads, computes = ([e for e in events if e["name"] == name] for name in ("upload", "compute"))
+    assert len(uploads) == len(computes) == ROWS
+    inside = [u for u in uploads for c in computes if c["ts"] + 100 < u["ts"] < c["ts"] + c["dur"] - 100]
+    assert bool(inside) == bool(prefetch)

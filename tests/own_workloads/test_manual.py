@@ -12,14 +12,25 @@ import headrace
 from support import ROOT, trajectories
 from support.rasters import noise, scene
 
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "own-workloads.md").read_text(), re.DOTALL)
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+BLOCKS = blocks("docs/own-workloads.md")
+SCRIPTS = [
+    text
+    for language, text in BLOCKS + blocks("docs/python.md") + blocks("README.md")
+    if language == "python" and text[0] != "#"
+]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The manual's stores, and each block that begins with a file's name."""
     monkeypatch.chdir(tmp_path)
-    trajectories.write_store("trajectory.zarr", trajectories.tumbling(9, 20))
+    for store in ("trajectory.zarr", "run.zarr"):
+        trajectories.write_store(store, trajectories.tumbling(9, 20), masses=np.ones(20))
     scene(dem=noise((12, 14))).to_zarr("scene.zarr", consolidated=False)
     for _, text in BLOCKS:
         if named := re.match(r"(?:#|//) (\S+)\n", text):
@@ -40,17 +51,13 @@ def test_the_commands_give_what_numpy_gives(folder, device):
     assert headrace.Result.open("above").table()["share"].to_pylist() == [(dem > 0.5).mean()]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [text for language, text in BLOCKS if language == "python" and text[0] != "#"],
-    ids=["check", "loop", "torch"],
-)
+@pytest.mark.parametrize("text", SCRIPTS, ids=["check", "loop", "torch", "python", "readme"])
 def test_the_scripts_run(folder, text):
     if "torch" in text:
         pytest.importorskip("torch")
     names = {}
     exec(text, names)
-    assert names.keys() & {"check_workload", "total", "loss"}
+    assert names.keys() & {"check_workload", "total", "loss", "result"}
 
 
 def test_every_link_in_the_manual_leads_somewhere():
