@@ -83,16 +83,19 @@ def test_a_sweep_on_demand_completes_with_the_settings_given(site):
     assert json.loads((site.root / "headrace-demo/grid/tuning.json").read_text())["budget_seconds"] == 3
 
 
-def test_a_cancelled_run_resumes(site, job):
-    path = f"/deployments/{site.deployment('headrace-run/nightly')['id']}/create_flow_run"
+def test_a_cancelled_run_resumes_in_its_own_folder(site, job):
     job.gate.touch()
-    run = site.api.call("POST", path, parameters={"job": str(job.file), "batch_size": 1, "prefetch": 0})
-    until(lambda: job.is_half_done() or site.api.state(run) in ENDED)
+    parameters = {"job": str(job.file), "batch_size": 1, "prefetch": 0, "own_folder": True}
+    path = f"/deployments/{site.deployment('headrace-run/nightly')['id']}/create_flow_run"
+    run = site.api.call("POST", path, parameters=parameters)
+    (job.out,) = until(lambda: list(job.out.glob("*")))
+    until(job.is_half_done)
     site.api.call("POST", f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
     assert site.outcome(run) == "CANCELLED"
     until(lambda: job.card()["status"] == "interrupted")
     job.gate.unlink()
-    assert site.outcome(site.api.call("POST", path, parameters={"job": str(job.file)})) == "COMPLETED"
+    site.prefect("flow-run", "retry", run["id"])
+    assert site.outcome(run) == "COMPLETED"
     assert job.card()["parts_resumed"] >= PARTS // 2
     job.assert_right()
 

@@ -20,7 +20,8 @@ from headrace.units import format_bytes, format_rate, format_seconds
 
 _LOG_INTERVAL_SECONDS = 30
 _FENCED = re.compile(r"^(?P<fence> *`{3,})\w*\n(?P<code>.*?)\n(?P=fence)$", re.MULTILINE | re.DOTALL)
-_RUN_LOGS = ("prefect.flow_runs", "prefect.task_runs")
+_PREFECT_LOGS = ("prefect.flow_runs", "prefect.task_runs", "EventsWorker", "APILogWorker")
+"""These repeat the command's own error, or say that records are still on their way."""
 
 Describe = Callable[[float, float, float], str]
 """From the amount done, the total and the amount a second to a few words."""
@@ -94,7 +95,7 @@ class ConsoleHandler(logging.Handler):
             if (message := record.getMessage()) not in self._shown:
                 self._shown.add(message)
                 note(f"Warning: {message}" if record.levelno >= logging.WARNING else message)
-        elif self._verbose or record.name not in _RUN_LOGS:  # Those would repeat the command's own error.
+        elif self._verbose or record.name not in _PREFECT_LOGS:
             note(self.format(record))
 
 
