@@ -1,8 +1,9 @@
 """One stored chunk to its values on the host: by the direct chain, or through zarr-python's codecs."""
 
+import functools
 import lzma
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from headrace.storage.compression import COMPRESSORS, Damage, decompress, strip_
 from headrace.storage.layout import Chain, Layout
 from headrace.storage.objects import Buffer
 from headrace.storage.shards import ShardIndex, plain_index
+
+Decoder = Callable[[Buffer], NDArray[Any]]
 
 
 def decode_directly(chain: Chain, stored: Buffer, chunk_bytes: int) -> Buffer:
@@ -44,14 +47,10 @@ def decode_with_zarr(layout: Layout, stored: Buffer) -> NDArray[Any]:
     zarr-python's codecs run one at a time, so that the steps at which it trusts its input (compressors and
     shard indexes) can be given to code that does not.
     """
-    metadata = layout.metadata
     try:
-        if metadata.zarr_format == 2:
+        if layout.metadata.zarr_format == 2:
             return _decode_v2(layout, stored)
-        config = ArrayConfig(order="C", write_empty_chunks=False)
-        spec = ArraySpec(layout.chunks, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
-        codecs = metadata.codecs[0].codecs if layout.index else metadata.codecs
-        return _decode_v3(codecs, spec, stored, layout.stored_limit_bytes)
+        return _chunk_decoder(layout)(stored)
     except Damage:
         raise
     except Exception as error:  # Codec plug-ins raise all kinds.
@@ -91,42 +90,66 @@ def _decode_v2(layout: Layout, stored: Buffer) -> NDArray[Any]:
     return values.reshape(-1, order="A").reshape(layout.chunks, order=metadata.order)
 
 
-def _decode_v3(codecs: Sequence[Any], spec: ArraySpec, stored: Buffer, limit_bytes: int) -> NDArray[Any]:
-    """Undo `codecs`, the first of which was given values as `spec` describes them."""
+@functools.lru_cache(maxsize=256)
+def _chunk_decoder(layout: Layout) -> Decoder:
+    """Kept, because looking up ids decodes a small chunk for each, and inspecting codecs costs more than that."""
+    metadata, config = layout.metadata, ArrayConfig(order="C", write_empty_chunks=False)
+    spec = ArraySpec(layout.chunks, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
+    codecs = metadata.codecs[0].codecs if layout.index else metadata.codecs
+    return _v3_decoder(codecs, spec, layout.stored_limit_bytes)
+
+
+def _v3_decoder(codecs: Sequence[Any], spec: ArraySpec, limit_bytes: int) -> Decoder:
+    """What undoes `codecs`, the first of which was given values as `spec` describes them."""
     codec, *later = codecs
     if not isinstance(codec, ArrayBytesCodec):
-        encoded = _decode_v3(later, codec.resolve_metadata(spec), stored, limit_bytes)
-        return np.asarray(_run(codec, cpu.NDBuffer.from_numpy_array(encoded), spec).as_numpy_array())
-    for outer in reversed(later):
-        name, settings = _identify(outer)
-        if _has_bounded_decoder(name, settings):
-            stored = decompress(name, stored, limit_bytes)
-        elif name == "crc32c" and not settings:
-            stored = strip_crc32c(stored)
-        else:
-            stored = _run(outer, cpu.Buffer.from_bytes(bytes(stored)), spec).to_bytes()
+        inner = _v3_decoder(later, codec.resolve_metadata(spec), limit_bytes)
+        return lambda stored: _values(codec, cpu.NDBuffer.from_numpy_array(inner(stored)), spec)
+    outer = [_bytes_decoder(each, spec, limit_bytes) for each in reversed(later)]
+    to_values = _values_decoder(codec, spec, limit_bytes)
+    return lambda stored: to_values(functools.reduce(lambda data, undo: undo(data), outer, stored))
+
+
+def _bytes_decoder(codec: Any, spec: ArraySpec, limit_bytes: int) -> Callable[[Buffer], Buffer]:
+    name, settings = _identify(codec)
+    if _has_bounded_decoder(name, settings):
+        return lambda stored: decompress(name, stored, limit_bytes)
+    if name == "crc32c" and not settings:
+        return strip_crc32c
+    return lambda stored: _run(codec, cpu.Buffer.from_bytes(bytes(stored)), spec).to_bytes()
+
+
+def _values_decoder(codec: Any, spec: ArraySpec, limit_bytes: int) -> Decoder:
     name, settings = _identify(codec)
     if name == "sharding_indexed" and (index := plain_index(settings, spec.shape)):
-        return _decode_shard(codec, index, spec, stored, limit_bytes)
-    if name == "bytes":
-        _check_length(len(stored), math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize)
-    _check_item_count(name, stored, spec.shape)
-    if name == "vlen-utf8":  # Looking up ids reads a chunk for each, and zarr-python's event loop is slow.
-        return np.asarray(VLenUTF8().decode(stored)).reshape(spec.shape)
-    return np.asarray(_run(codec, cpu.Buffer.from_bytes(bytes(stored)), spec).as_numpy_array())
+        inner = _v3_decoder(codec.codecs, replace(spec, shape=codec.chunk_shape), limit_bytes)
+        return functools.partial(_decode_shard, inner, codec.chunk_shape, index, spec)
+
+    def decode(stored: Buffer) -> NDArray[Any]:
+        if name == "bytes":
+            _check_length(len(stored), math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize)
+        _check_item_count(name, stored, spec.shape)
+        if name == "vlen-utf8":  # zarr-python's event loop would take most of the time.
+            return np.asarray(VLenUTF8().decode(stored)).reshape(spec.shape)
+        return _values(codec, cpu.Buffer.from_bytes(bytes(stored)), spec)
+
+    return decode
 
 
 def _decode_shard(
-    codec: Any, index: ShardIndex, spec: ArraySpec, stored: Buffer, limit_bytes: int
+    inner: Decoder, chunks: tuple[int, ...], index: ShardIndex, spec: ArraySpec, stored: Buffer
 ) -> NDArray[Any]:
     entries = index.entries(stored[-index.size_bytes :] if index.at_end else stored[: index.size_bytes])
     values = np.full(spec.shape, spec.fill_value, spec.dtype.to_native_dtype())
-    inner = replace(spec, shape=codec.chunk_shape)
     for position, entry in zip(np.ndindex(index.grid), entries, strict=True):
         if span := index.span(entry, len(stored)):
-            region = tuple(slice(at * n, (at + 1) * n) for at, n in zip(position, inner.shape, strict=True))
-            values[region] = _decode_v3(codec.codecs, inner, stored[span[0] : sum(span)], limit_bytes)
+            region = tuple(slice(at * n, (at + 1) * n) for at, n in zip(position, chunks, strict=True))
+            values[region] = inner(stored[span[0] : sum(span)])
     return values
+
+
+def _values(codec: Any, buffer: Any, spec: ArraySpec) -> NDArray[Any]:
+    return np.asarray(_run(codec, buffer, spec).as_numpy_array())
 
 
 def _identify(codec: Any) -> tuple[str, dict[str, Any]]:

@@ -32,9 +32,8 @@ def read_selection(fetcher: Fetcher, index: Any) -> NDArray[Any]:
     _check_fits(f"a selection of {shape} from {fetcher.location}", math.prod(shape) * layout.dtype.itemsize)
     values = np.full(shape, layout.fill, layout.dtype)
     if values.size:
-        _copy_chunks(
-            fetcher, [_by_chunk(pick, n) for pick, n in zip(picks, layout.chunks, strict=True)], values
-        )
+        axes = [_by_chunk(pick, layout.chunks[i], len(picks) - i - 1) for i, pick in enumerate(picks)]
+        _copy_chunks(fetcher, axes, values)
     kept = [isinstance(selector, slice) or np.ndim(selector) > 0 for selector in selectors]
     return values.reshape(list(itertools.compress(shape, kept)))
 
@@ -46,7 +45,7 @@ def _copy_chunks(
         if stored is not None:
             pairs = [axis[at] for axis, at in zip(axes, chunks[row], strict=True)]
             chunk = decode_values(fetcher.layout, stored)
-            values[np.ix_(*(pair[0] for pair in pairs))] = chunk[np.ix_(*(pair[1] for pair in pairs))]
+            values[tuple(pair[0] for pair in pairs)] = chunk[tuple(pair[1] for pair in pairs)]
 
     positions = itertools.product(*axes)
     while chunks := list(itertools.islice(positions, CHUNKS_PER_FETCH)):
@@ -72,12 +71,18 @@ def _pick(selector: Any, size: int, location: str) -> range | Indices:
     return np.where(indices < 0, indices + size, indices)
 
 
-def _by_chunk(pick: range | Indices, chunk_length: int) -> dict[int, tuple[Indices, Indices]]:
-    """For each chunk that one axis touches: where its items go in the result, and where they lie in it."""
+def _by_chunk(
+    pick: range | Indices, chunk_length: int, later_axes: int
+) -> dict[int, tuple[Indices, Indices]]:
+    """For each chunk that one axis touches: where its items go in the result, and where they lie in it.
+
+    Both are shaped to broadcast against the later axes' indices.
+    """
     indices = np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick
     places = np.argsort(indices, kind="stable")
     chunks, within = np.divmod(indices[places], chunk_length)
     bounds = [0, *(np.flatnonzero(np.diff(chunks)) + 1).tolist(), len(chunks)]
+    places, within = (each.reshape(-1, *[1] * later_axes) for each in (places, within))
     return {int(chunks[a]): (places[a:b], within[a:b]) for a, b in itertools.pairwise(bounds)}
 
 
