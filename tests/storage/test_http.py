@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import threading
 from collections import defaultdict
+from concurrent.futures import CancelledError
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +18,7 @@ from storage.stores import FOUR, VALUES, edit_index, make
 from headrace.errors import DamagedChunkError, InputError, StorageError, TransientError
 from headrace.storage import remote
 from headrace.storage.cache import ChunkCache
+from headrace.storage.locations import redact
 from headrace.storage.source import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -30,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, key = self.server, unquote(urlsplit(self.path).path)[1:]
         server.log.append((self.command, key, self.path))
+        server.logins.add(self.headers["Authorization"])
         fault = server.faults[key].pop(0) if server.faults[key] else None
         if callable(fault):
             fault()
@@ -75,7 +78,7 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.root, self.log, self.faults = root, [], defaultdict(list)
+        self.root, self.log, self.faults, self.logins = root, [], defaultdict(list), set()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def chunk_downloads(self):
@@ -137,12 +140,23 @@ def test_a_refusal_is_neither_fill_nor_tried_again(server, status, shards):
 
 def test_a_server_that_stalls_times_out(server, monkeypatch):
     monkeypatch.setenv("HEADRACE_TIMEOUT", "200ms")
-    monkeypatch.setattr(remote, "ATTEMPTS", 2)
     reader, over = reader_of(make(server.root) and server.url), threading.Event()
     server.faults["c/1/0"] = [over.wait] * 2
     try:
-        with pytest.raises(TransientError, match=r"c/1/0.*HEADRACE_TIMEOUT"):
+        with pytest.raises(TransientError, match=r"c/1/0.*HEADRACE_TIMEOUT.*2 times"):
             read_group(reader, FOUR[1:2])
+    finally:
+        over.set()
+
+
+@both_layouts
+def test_cancelling_frees_a_reader_from_a_stalled_server(server, shards):
+    reader, over = reader_of(make(server.root, shards=shards) and server.url), threading.Event()
+    server.faults["c/1/0"] = [lambda: (reader.cancel(), over.wait())]
+    try:
+        for _ in ("in flight", "later"):
+            with pytest.raises(CancelledError):
+                read_group(reader, FOUR)
     finally:
         over.set()
 
@@ -208,6 +222,42 @@ def test_a_query_goes_with_each_request_and_into_no_message(server):
         read_array(f"{server.url}/?token=hush", "direct", "a")
     assert "hush" not in str(refusal.value)
     assert all(path.endswith("?token=hush") for _, _, path in server.log)
+
+
+def test_a_login_goes_with_each_request_and_into_no_message(server):
+    zarr.create_group(server.root)
+    (make(server.root / "a") / "c/1/0").write_bytes(b"torn")
+    url = server.url.replace("//", "//me:hush%40@") + "?token=hush"
+    for fault in (
+        lambda: read_array(url, "direct", "a"),
+        lambda: open_source(url).variable("b"),
+        lambda: open_source(url).variable(),
+        lambda: open_source(url.replace("?", "/b?")),
+    ):
+        with pytest.raises((InputError, DamagedChunkError), match="REDACTED") as refusal:
+            fault()
+        assert "hush" not in str(refusal.value)
+    assert server.logins == {"Basic bWU6aHVzaEA="}
+    with pytest.raises(InputError, match="Give the whole URL"):
+        open_source(redact(url))
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://me:p@ss@host/a b.zarr?sig=a%2Fb&x=1", "https://REDACTED@host/a b.zarr?REDACTED"),
+        (
+            "Cannot read 'https://token@host/a?t=1': no.",
+            "Cannot read 'https://REDACTED@host/a?REDACTED': no.",
+        ),
+        ("s3://key:secret@bucket/a", "s3://REDACTED@bucket/a"),
+        ("abfs://container@account.dfs.core.windows.net/a", None),
+        ("https://host:8080/me@2024/a.zarr is no store. Did you mean 'b'? Check.", None),
+        ("/data/me:you@here/what?.zarr", None),
+    ],
+)
+def test_only_logins_and_queries_are_redacted(text, shown):
+    assert redact(text) == redact(redact(text)) == (shown or text)
 
 
 def test_an_address_without_a_store_is_refused(server):

@@ -102,6 +102,9 @@ class Reader:
         keys = dict.fromkeys(map(self._layout.object_key, self._positions(chunks).tolist()))
         return [path for key in keys if os.path.isfile(path := f"{self._folder}/{key}")]  # noqa: PTH113
 
+    def cancel(self) -> None:
+        self._fetcher.objects.cancel()
+
     def close(self) -> None:
         self._idle.clear()
 

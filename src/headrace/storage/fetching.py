@@ -18,6 +18,7 @@ from headrace.errors import DamagedChunkError, StorageError, TransientError
 from headrace.storage.cache import ChunkCache
 from headrace.storage.compression import Damage
 from headrace.storage.layout import Layout
+from headrace.storage.locations import child, redact
 from headrace.storage.objects import Buffer, Objects, join
 from headrace.storage.shards import ShardIndex
 from headrace.units import KiB, MiB
@@ -56,7 +57,7 @@ class Fetcher:
 
     def __init__(self, objects: Objects, path: str, layout: Layout, cache: ChunkCache | None = None) -> None:
         self.objects, self.layout, self._path = objects, layout, path
-        self.location = join(objects.location.partition("?")[0] if objects.remote else objects.location, path)
+        self.location = redact(child(objects.location, path))
         self._cache = cache if objects.remote else None
         self._shards: dict[str, _Shard] = {}
         self._shards_lock = threading.Lock()
@@ -116,7 +117,11 @@ class Fetcher:
         if self._requests == 1 or len(items) < 2:
             return [function(item) for item in items]
         with ThreadPoolExecutor(self._requests, "headrace-request") as pool:
-            return list(pool.map(function, items))
+            try:
+                return list(pool.map(function, items))
+            except (KeyboardInterrupt, SystemExit):
+                self.objects.cancel()  # Leaving the pool waits for its threads.
+                raise
 
     def _check_stored_size(self, size: int) -> None:
         if size > self.layout.stored_limit_bytes:

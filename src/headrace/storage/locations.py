@@ -10,6 +10,9 @@ from headrace.errors import InputError, choices
 from headrace.storage.objects import Archive, Folder, Objects, join
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_LOGIN = re.compile(r"(https?://)[^/?\s]+@|(://)[^/?\s:]*:[^/?\s]*@", re.IGNORECASE)
+_QUERY = re.compile(r"(://[^?\n]*\?)[^\s'\"]*[^\s'\".,:;)]")
+HIDDEN = "REDACTED"
 _IMPORTERS = {
     "trajectory": ".xtc .trr .dcd .ncdf .mdcrd .pdb .gro .xyz .h5md .lammpstrj",
     "molecules": ".smi .smiles .sdf .fps .csv",
@@ -20,6 +23,11 @@ METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 def is_url(location: str) -> bool:
     return bool(_URL.match(location))
+
+
+def redact(text: str) -> str:
+    """A location, or any text that holds some, without the logins and queries of its URLs. They hold secrets."""
+    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(rf"\1\2{HIDDEN}@", text))
 
 
 def child(location: str, name: str) -> str:

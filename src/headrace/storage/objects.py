@@ -47,6 +47,9 @@ class Objects(Protocol):
     def folders(self, prefix: str) -> list[str] | None:
         """The names of the folders just below `prefix`; None where listing is impossible."""
 
+    def cancel(self) -> None:
+        """End every wait for a server, now and later, with `CancelledError`. Any thread may call it."""
+
 
 def stamp_of(size: int, version: int) -> int:
     return (size * STAMP_FACTOR + version) % 2**64 or 1
@@ -84,6 +87,9 @@ class Folder:
             return None
         except OSError as error:
             raise self._failure(prefix or ".", error) from error
+
+    def cancel(self) -> None:
+        return
 
     def _read(self, key: str, start: int, count: int, *, partly: bool) -> Blob | None:
         try:
@@ -168,6 +174,9 @@ class Archive:
         start = base + "/" if (base := join(self._inside, prefix)) else ""
         below = (name[len(start) :] for name in self._zip.namelist() if name.startswith(start))
         return list({name.partition("/")[0] for name in below if "/" in name} - {"", "__MACOSX"})
+
+    def cancel(self) -> None:
+        return
 
     def _member(self, key: str) -> zipfile.ZipInfo | None:
         try:

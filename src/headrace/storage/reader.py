@@ -78,4 +78,7 @@ class ChunkReader(Protocol):
     def files(self, chunks: Table) -> list[str]:
         """The distinct local files that hold these chunks; none for a remote store."""
 
+    def cancel(self) -> None:
+        """End reads that wait for a server, and all later ones, with `CancelledError`. It does not block."""
+
     def close(self) -> None: ...

@@ -1,25 +1,31 @@
 """Buckets and web servers, through obstore."""
 
+import base64
 import functools
 import hashlib
 import os
 import random
 import re
-import time
+import threading
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import obstore
 from obstore import exceptions
 from obstore.store import HTTPStore, from_url
 
 from headrace.errors import InputError, StorageError, TransientError
+from headrace.storage.locations import HIDDEN, redact
 from headrace.storage.objects import UNVERSIONED, Blob
 from headrace.units import parse_seconds
 
 ATTEMPTS = 5
+TIMEOUTS = 2
+"""How many of the attempts may end in a time-out."""
 FIRST_PAUSE_SECONDS = 0.25
 CONNECT_TIMEOUT = "5s"
 TIMEOUT_VARIABLE = "HEADRACE_TIMEOUT"
@@ -54,15 +60,20 @@ class Remote:
         base, mark, query = url.partition("?")
         base, scheme = base.rstrip("/"), url.partition(":")[0]
         self.location = base + mark + query
-        self._name = base  # A query may hold a token, so messages leave it out.
+        self._name = name = redact(self.location)
+        self._cancelled: Future[Any] = Future()
+        if query == HIDDEN or f"://{HIDDEN}@" in base:
+            raise InputError(
+                f"{name} lacks its token or password, which is never recorded. Give the whole URL."
+            )
         self._provider = _PROVIDERS.get(scheme)
         if self._provider is None and scheme not in ("http", "https"):
             raise InputError(
-                f"Cannot read {base}: {scheme}:// is not supported. Use s3, gs, az, http or https."
+                f"Cannot read {name}: {scheme}:// is not supported. Use s3, gs, az, http or https."
             )
         if ".zip/" in base.lower() + "/":
             raise InputError(
-                f"{base} is a remote zip file, which cannot be read in place. Download it first."
+                f"{name} is a remote zip file, which cannot be read in place. Download it first."
             )
         try:
             timeout_seconds = parse_seconds(os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT)
@@ -75,7 +86,7 @@ class Remote:
                 raise ValueError("it names no host or bucket")
             self._store = _connect(self.location, self._provider, settings, timeout_seconds, os.getpid())
         except (exceptions.BaseError, ValueError) as error:
-            raise InputError(f"Cannot open {base}: {_summary(error)}. {_ADVICE[self._provider]}") from error
+            raise InputError(f"Cannot open {name}: {_summary(error)}. {_ADVICE[self._provider]}") from None
 
     def get(self, key: str, start: int, count: int) -> Blob | None:
         return self._retrying(key, lambda: self._get_range(key, start, count))
@@ -95,6 +106,10 @@ class Remote:
         except StorageError:
             return None
         return listing and [path.rstrip("/").rpartition("/")[2] for path in listing["common_prefixes"]]
+
+    def cancel(self) -> None:
+        with suppress(InvalidStateError):
+            self._cancelled.set_result(None)
 
     def _get_range(self, key: str, start: int, count: int) -> Blob:
         wanted: Any = {"suffix": count} if start < 0 else (start, start + count)
@@ -116,23 +131,40 @@ class Remote:
 
     def _retrying(self, key: str, request: Callable[[], Result]) -> Result | None:
         """None for 404 alone. Retrying here rather than in obstore also covers bodies that break off."""
-        attempt = 0
+        attempt = timeouts = 0
         while True:
             try:
-                return request()
+                return self._unless_cancelled(request)
             except FileNotFoundError:
                 return None
             except (exceptions.BaseError, OSError, ValueError) as error:
-                attempt += 1
+                attempt, timeouts = attempt + 1, timeouts + _timed_out(error)
                 problem = f"Cannot read {key or '.'} of {self._name}: {_summary(error)}."
                 if not _may_pass(error):
                     raise StorageError(f"{problem} {self._advice(error)}") from None
-                if attempt == ATTEMPTS:
+                if attempt == ATTEMPTS or timeouts == TIMEOUTS:
                     raise TransientError(
-                        f"{problem} It failed {ATTEMPTS} times. Check the network and the server, then run the "
+                        f"{problem} It failed {attempt} times. Check the network and the server, then run the "
                         "same command again."
                     ) from None
-            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+            wait([self._cancelled], FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+
+    def _unless_cancelled(self, request: Callable[[], Result]) -> Result:
+        """Nothing interrupts obstore, not even Ctrl-C, so it blocks a thread that can be left behind."""
+        answer: Future[Result] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(request())
+            except BaseException as error:
+                answer.set_exception(error)
+
+        if not self._cancelled.done():
+            threading.Thread(target=ask, name="headrace request", daemon=True).start()
+            wait([answer, self._cancelled], return_when=FIRST_COMPLETED)
+        if not answer.done():
+            raise CancelledError
+        return answer.result()
 
     def _advice(self, error: Exception) -> str:
         if isinstance(error, exceptions.NotSupportedError):
@@ -153,6 +185,10 @@ def _connect(
     }
     retries: Any = {"max_retries": 0}
     if provider is None:
+        if login := urlsplit(url).netloc.rpartition("@")[0]:  # obstore would drop it.
+            secret = base64.b64encode(unquote_to_bytes(login if ":" in login else f"{login}:")).decode()
+            client["default_headers"] = {"Authorization": f"Basic {secret}"}
+            url = url.replace(f"{login}@", "", 1)
         return HTTPStore.from_url(url, client_options=client, retry_config=retries)
     config: Any = {"skip_signature": True} if _is_anonymous(provider, dict(settings)) else {}
     return from_url(url, config=config, client_options=client, retry_config=retries)
@@ -186,6 +222,10 @@ def _status(error: Exception) -> int | None:
     return int(found[1]) if (found := _STATUS.search(str(error))) else None
 
 
+def _timed_out(error: Exception) -> bool:
+    return _status(error) is None and ("timed out" in str(error).lower() or "TimedOut" in str(error))
+
+
 def _may_pass(error: Exception) -> bool:
     if (status := _status(error)) is not None:
         return status in (408, 429) or status >= 500
@@ -199,6 +239,6 @@ def _summary(error: Exception) -> str:
         code = re.search(r"<Code>(\w+)</Code>", str(error))
         return f"the server answered {found[1]}" + (f" ({code[1]})" if code else "")
     line = re.sub(r"Error performing \w+ \S+ in \S+( - |, )?|Generic \w+ error: ", "", line)
-    if "timed out" in str(error).lower() or "TimedOut" in str(error):
+    if _timed_out(error):
         line += f" (timed out; {TIMEOUT_VARIABLE} sets the limit)"
-    return re.sub(r"\?\S+", "", line).strip(" .:")[:300]
+    return redact(line).strip(" .:")[:300]

@@ -16,7 +16,7 @@ from headrace.storage import cf
 from headrace.storage.cache import ChunkCache
 from headrace.storage.fetching import Fetcher
 from headrace.storage.layout import read_layout
-from headrace.storage.locations import child, import_hint, open_objects
+from headrace.storage.locations import child, import_hint, open_objects, redact
 from headrace.storage.nodes import Node, array_paths, read_node
 from headrace.storage.objects import Archive, Folder, Objects, join
 from headrace.storage.selection import read_selection
@@ -46,7 +46,7 @@ def open_source(location: str | Path, *, cache: Path | None = None) -> "ZarrSour
     hint = (
         f"It holds the store {stores[0]!r}: did you mean that?" if stores else import_hint(objects.location)
     )
-    raise InputError(f"{objects.location} is not a Zarr group or array. {hint}")
+    raise InputError(f"{redact(objects.location)} is not a Zarr group or array. {hint}")
 
 
 def _is_node(objects: Objects, path: str) -> bool:
@@ -79,7 +79,7 @@ class ZarrSource:
             self._names = array_paths(self._objects, self._root)
         if self._names is None:
             raise InputError(
-                f"{self.location} cannot be listed and has no consolidated metadata. Name the array, as with "
+                f"{redact(self.location)} cannot be listed and has no consolidated metadata. Name the array, as with "
                 "-p variable=NAME, or run zarr.consolidate_metadata on the store."
             )
         return list(self._names)
@@ -90,7 +90,7 @@ class ZarrSource:
     def variable(self, name: str | None = None) -> Variable:
         name = self._only_name() if name is None else str(name).strip("/")
         if (node := self._array(name)) is None:
-            raise InputError(f"{self.location} has no array {name!r}. {self._alternatives(name)}")
+            raise InputError(f"{redact(self.location)} has no array {name!r}. {self._alternatives(name)}")
         location = child(self.location, self._path(name))
         layout = read_layout(node, location)
         return Variable(
@@ -128,7 +128,7 @@ class ZarrSource:
         return other
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
+        if (message := redact(message)) not in self.warnings:
             self.warnings.append(message)
             logging.getLogger("headrace").warning("%s", message)
 
@@ -183,9 +183,9 @@ class ZarrSource:
         if len(candidates) == 1:
             return candidates[0]
         if not names:
-            raise InputError(f"The group {self.location} holds no arrays. Check the path.")
+            raise InputError(f"The group {redact(self.location)} holds no arrays. Check the path.")
         raise InputError(
-            f"{self.location} holds {len(candidates) or 'no'} data arrays, so name one with -p variable=NAME. "
+            f"{redact(self.location)} holds {len(candidates) or 'no'} data arrays, so name one with -p variable=NAME. "
             + choices("", candidates or names)
         )
 
