@@ -105,7 +105,7 @@ class WholeSeries(Workload):
 
 def test_jobs_of_several_passes_are_tuned_run_and_verified(tmp_path):
     atoms = write_store(tmp_path / "atoms", tumbling(8, 10))
-    dates = write_array(tmp_path / "dates", noise((8, 512, 256)), (1, 512, 256), compressors=None)
+    dates = write_array(tmp_path / "dates", noise((20, 512, 256)), (1, 512, 256), compressors=None)
     for name, workload, store, keywords in (
         ("earlier pass", "rmsf", atoms, {"params": {"reference": "mean"}}),
         ("staged copy", WholeSeries(), dates, {"host_memory": "8MiB"}),
