@@ -34,15 +34,22 @@ def make_job(
     base: Path = Path(),
 ) -> Job:
     """Check what a user wrote, without touching the store. Relative paths count from `base`."""
-    if "://" in str(out):
-        raise InputError(f"The output {out} is a URL. Write to a local or shared folder, and copy it after.")
     given = {name: value for name, value in (settings or {}).items() if value is not None}
     return Job(
         make_workloads(workload, params or {}, base),
         str(store) if "://" in str(store) else str(_absolute(store, base)),
-        _absolute(out, base),
+        local_output(out, base),
         _with_absolute_paths(validated(Settings, given, "setting"), base),
     )
+
+
+def local_output(out: str | Path, base: Path = Path()) -> Path:
+    if "://" in str(out):
+        raise InputError(f"The output {out} is a URL. Write to a local or shared folder, and copy it after.")
+    path = _absolute(out, base)
+    if any("\ud800" <= character <= "\udfff" for character in str(path)):  # Arrow takes only UTF-8 paths.
+        raise InputError(f"The output {path!r} has a name that is not UTF-8. Choose another --out.")
+    return path
 
 
 def make_workloads(

@@ -120,7 +120,7 @@ def _stream(
         for lane in loader.lanes:
             resources.callback(take_back, lane)
         threads = resources.enter_context(ThreadPoolExecutor(schedule.lanes, "headrace lane"))
-        resources.callback(loader.crew.stop)
+        resources.callback(loader.stop)
         for lane in loader.lanes:
             send(lane)
         while loading:

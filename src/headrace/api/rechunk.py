@@ -15,7 +15,7 @@ import zarr
 from headrace.api.run import open_run
 from headrace.engine.execution import Progress
 from headrace.errors import InputError, choices
-from headrace.job import make_job
+from headrace.job import local_output, make_job
 from headrace.source import Variable
 from headrace.storage.creation import compressors, consolidate, new_store
 from headrace.storage.locations import child
@@ -33,7 +33,7 @@ def rechunk(
     store: str | Path,
     out: str | Path,
     *,
-    chunks: Mapping[str, int] | Mapping[int, int] | None = None,
+    chunks: Mapping[str, int] | Mapping[int, int] | Sequence[int] | None = None,
     codec: str = "zstd",
     variables: Sequence[str] | None = None,
     overwrite: bool = False,
@@ -46,14 +46,15 @@ def rechunk(
     theirs. `codec` is `zstd`, `lz4` or `none`. `variables` limits the copy to those and their coordinates.
     The copy appears only when it is whole. Returns each array's `chunks`, the `codec` and any `warnings`.
     """
-    source, out = open_source(store), Path(out).expanduser().absolute()
+    source, out = open_source(store), local_output(out)
     compressors(codec)
     if "://" not in source.location:
         inside, outside = Path(source.location).resolve(), out.resolve()
         if inside.is_relative_to(outside) or outside.is_relative_to(inside):
             raise InputError(f"{out} and the store {source.location} overlap. Choose another --out.")
-    chosen = _chosen(source, variables)
-    chunker = _chunker({str(dim): length for dim, length in (chunks or {}).items()}, chosen)
+    chosen = _chosen(source, [variables] if isinstance(variables, str) else variables)
+    lengths = chunks.items() if isinstance(chunks, Mapping) else enumerate(chunks or ())
+    chunker = _chunker({str(dim): length for dim, length in lengths}, chosen)
     with new_store(out, overwrite=overwrite) as folder:
         copy_store(source, chosen, folder, chunker, codec, progress, host_memory)
     shapes = {variable.name: list(chunker(variable)) for variable in chosen}

@@ -59,17 +59,19 @@ def verify(
     *,
     sample: str | int | None = None,
     workload: Workloads | None = None,
+    store: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Verification:
     """Recompute a finished run on the CPU in float64, and compare within each workload's tolerance.
 
     `sample` is how much input to recompute, like "2GiB", or "all"; by default up to 512 MiB, and less of a slow
-    workload. `workload` is for one that cannot be loaded by the name in the run card. Nothing is written.
+    workload. `workload` is for one that cannot be loaded by the name in the run card, and `store` for a URL
+    whose token the card leaves out. Nothing is written.
     """
     result = Result.open(out)
     if (status := result.card["status"]) != "complete":
         raise InputError(f"The run in {result.out} is {status}. Run the same job again to finish it.")
-    planned = _plan_again(result, workload)
+    planned = _plan_again(result, workload, store)
     steps = list(_steps(planned))
     shares = {step.name: min(_sample_bytes(sample, step) / input_bytes(step), 1) for step in steps}
     total, done = sum(shares[step.name] * input_bytes(step) * len(step.work.members) for step in steps), 0.0
@@ -118,14 +120,14 @@ def _finding(member: Member, make_audit: Callable[..., Audit], out: Path) -> dic
     }
 
 
-def _plan_again(result: Result, workload: Workloads | None) -> Planned:
+def _plan_again(result: Result, workload: Workloads | None, store: str | None) -> Planned:
     card = result.card
     params = {
         f"{own['name']}.{name}": own["params"][name] for own in card["workloads"] for name in own["given"]
     }
     named = [own["reference"] for own in card["workloads"]]
     try:
-        job = make_job(workload or named, card["store"], result.out, {} if workload else params)
+        job = make_job(workload or named, store or card["store"], result.out, {} if workload else params)
     except InputError as error:
         raise InputError(
             f"{error} From Python, give the run's workload as verify(out, workload=...)."

@@ -17,6 +17,9 @@ def verify(
         str | None,
         typer.Option(metavar="SIZE|all", help="How much input to compute again; by default up to 512MiB."),
     ] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="The store's whole URL, where it holds a token.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's results by computing a sample again. The status is 1 if they differ."""
@@ -24,7 +27,7 @@ def verify(
     from headrace.cli.terminal import keeping_stdout_clear, print_json, progress_bars
 
     with keeping_stdout_clear(as_json), progress_bars() as bars:
-        verdict = verify_run(out, sample=sample, progress=bars.bar("Verifying"))
+        verdict = verify_run(out, sample=sample, store=store, progress=bars.bar("Verifying"))
     if as_json:
         print_json(verdict.card)
     else:

@@ -22,7 +22,9 @@ def reporting_errors(command: Callable[..., None], advice: str = "") -> Callable
             with showing_warnings(verbose=arguments.get("verbose", False)):
                 command(**arguments)
         except HeadraceError as error:
-            print(f"Error: {error}", file=sys.stderr)
+            from headrace.storage.locations import redact
+
+            print(f"Error: {redact(str(error))}", file=sys.stderr)
             sys.exit(error.exit_status)
         except KeyboardInterrupt:
             print(f"Interrupted. {advice}".strip(), file=sys.stderr)

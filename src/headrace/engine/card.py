@@ -20,6 +20,7 @@ from headrace.engine.steps import Step
 from headrace.outputs import Tiles
 from headrace.settings import TUNED
 from headrace.source import Variable
+from headrace.storage.locations import redact
 from headrace.storage.tiles import strict_json
 from headrace.units import exact_bytes
 
@@ -37,7 +38,7 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
     return {
         "format": FORMAT,
         "status": "running",
-        "store": job.store,
+        "store": redact(job.store),
         "command": run_command(job),
         "workloads": [_workload(member, facts.get(member.name, {})) for member in members],
         "settings": settings_used(prepared, steps[-1], schedules[-1]),

@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.engine.identity import parameters
 from headrace.job import Job
+from headrace.storage.locations import redact
 from headrace.units import exact_bytes
 from headrace.workload import Workload
 from headrace.workloads import BUILT_IN
@@ -26,11 +27,18 @@ def reference(workload: Workload) -> str:
 
 def run_command(job: Job) -> str:
     """Quoted for a POSIX shell. It never overwrites."""
-    words = ["headrace", "run", ",".join(map(reference, job.workloads)), job.store, "--out", str(job.out)]
+    words = [
+        "headrace",
+        "run",
+        ",".join(map(reference, job.workloads)),
+        redact(job.store),
+        "--out",
+        str(job.out),
+    ]
     for workload in job.workloads:
         owner = f"{workload.name}." * (len(job.workloads) > 1)
         for name, value in parameters(workload).items():
-            words += ["-p", f"{owner}{name}={_typed(value)}"] * (name in workload.model_fields_set)
+            words += ["-p", f"{owner}{name}={redact(_typed(value))}"] * (name in workload.model_fields_set)
     for name, value in job.settings.model_dump(
         mode="json", exclude_defaults=True, exclude={"overwrite"}
     ).items():

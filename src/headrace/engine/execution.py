@@ -23,6 +23,7 @@ from headrace.engine.workers import Workers
 from headrace.errors import DeviceFaultError, DeviceMemoryError, InputError
 from headrace.outputs import Tiles
 from headrace.storage.durable import sync, writing
+from headrace.storage.locations import redact
 from headrace.units import format_bytes
 
 Progress = Callable[[int, int], None]
@@ -113,7 +114,7 @@ class Attempt:
             return False
         self.ledger.clear_temporaries()
         if isinstance(error, Exception):
-            self.write_card("failed", error=str(error))
+            self.write_card("failed", error=redact(str(error)))
         else:
             self.write_card("interrupted", error="")
         return True

@@ -17,6 +17,7 @@ from headrace.engine.passes import Pass
 from headrace.engine.steps import Step
 from headrace.outputs import Rows
 from headrace.source import Coordinate, Source, Variable
+from headrace.storage.locations import redact
 from headrace.storage.opening import open_reader
 from headrace.storage.tiles import strict_json
 from headrace.workload import Workload
@@ -69,7 +70,7 @@ class WatchedSource:
 
     def open(self, location: str) -> Source:
         other = self._source.open(location)
-        return WatchedSource(other, self._seen, f"{other.location}/")
+        return WatchedSource(other, self._seen, f"{redact(other.location)}/")
 
     def warn(self, message: str) -> None:
         self._source.warn(message)
@@ -78,13 +79,20 @@ class WatchedSource:
 def parameters(workload: Workload) -> dict[str, Any]:
     """As JSON values; a large array stands as its digest."""
     return {
-        name: _digest(value) if isinstance(value, np.ndarray) and value.size > 64 else strict_json(value)
+        name: _digest(value) if isinstance(value, np.ndarray) and value.size > 64 else _shown(value)
         for name, value in workload.model_dump().items()
     }
 
 
+def _shown(value: Any) -> Any:
+    return redact(value) if isinstance(value, str) else strict_json(value)
+
+
 def job_identity(workloads: Sequence[Workload], store: str) -> Identity:
-    identity: Identity = {"the workloads": [workload.name for workload in workloads], "the store": store}
+    identity: Identity = {
+        "the workloads": [workload.name for workload in workloads],
+        "the store": redact(store),
+    }
     for workload in workloads:
         identity |= {
             f"the parameter {workload.name}.{name}": value for name, value in parameters(workload).items()

@@ -111,8 +111,14 @@ class Loader:
         sizes = [schedule.group_chunks(r.format) * self._slot_bytes(r) for r in self._readers.values()]
         self._slabs = resources.enter_context(closing(SlabRing(device, schedule.slabs, max(sizes))))
         ports = [resources.enter_context(open_port(device, "reader", n, 0)) for n in range(schedule.readers)]
-        self.crew = resources.enter_context(closing(Crew("reader", ports)))
+        self._crew = resources.enter_context(closing(Crew("reader", ports)))
         self._ports = ports
+
+    def stop(self) -> None:
+        """End the reads that wait, for a reader or for a server, in `CancelledError`."""
+        self._crew.stop()
+        for reader in self._readers.values():
+            reader.cancel()
 
     def load(self, lane: Lane, region: Region, record: Record) -> Loaded:
         covers = {f.key: f.cover(region, self._readers[f.variable.location].format) for f in self._work.feeds}
@@ -156,7 +162,7 @@ class Loader:
             count = self._schedule.group_chunks(fetch.reader.format)
             items += [(fetch, slice(first, first + count)) for first in range(0, len(fetch.chunks), count)]
         try:
-            groups = self.crew.map(self._read_group, items)
+            groups = self._crew.map(self._read_group, items)
         except BaseException:
             for port in self._ports:  # Uploads still under way must not land in the lane's next batch.
                 port.stream.mark().wait()

@@ -102,7 +102,7 @@ class Engine:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-        self._loader.crew.stop()
+        self._loader.stop()
         self._writers.stop()
         for thread in self._threads:
             while thread.is_alive():
