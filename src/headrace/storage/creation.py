@@ -59,6 +59,8 @@ def new_store(out: Path, *, overwrite: bool = False) -> Iterator[Path]:
             unfinished.rename(out)
             sync(out.parent)
         finally:
+            if old.exists() and not out.exists():  # Stopped between the two renames.
+                old.rename(out)
             for leftover in (unfinished, old):
                 shutil.rmtree(leftover, ignore_errors=True)
             lock.unlink(missing_ok=True)
