@@ -15,6 +15,7 @@ from pydantic import Field
 from headrace.flows import server
 from headrace.jobfile import Options, Spec, job_spec
 from headrace.settings import Settings
+from headrace.storage.locations import redact
 from headrace.tasks import watching
 
 R = TypeVar("R")
@@ -40,12 +41,7 @@ class ServedFlow(Flow[..., R]):
         """Refuse a call before any server is waited for."""
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: value
-            if len(json.dumps(value, default=str)) < _RECORDED_CHARACTERS
-            else "<too long to record>"
-            for name, value in super().serialize_parameters(parameters).items()
-        }
+        return {name: _recordable(value) for name, value in super().serialize_parameters(parameters).items()}
 
 
 class JobFlow(ServedFlow[R]):
@@ -106,3 +102,12 @@ def _with_settings_spelt_out(fn: Callable[..., R]) -> Callable[..., R]:
         )
     fn.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
     return fn
+
+
+def _recordable(value: Any) -> Any:
+    """What the server keeps of a parameter. The flow itself gets the whole."""
+    if isinstance(value, dict):
+        value = {key: _recordable(own) for key, own in value.items()}
+    if len(json.dumps(value, default=str)) > _RECORDED_CHARACTERS:
+        return "<too long to record>"
+    return redact(value) if isinstance(value, str) else value

@@ -44,6 +44,7 @@ def serve_job(
             flows.run_flow,
             name=name,
             schedules=[schedule],
+            paused=False,
             parameters={"job": str(job), **given},
             entrypoint_type=EntrypointType.MODULE_PATH,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +21,8 @@ from headrace.errors import HeadraceError
 from headrace.tasks.shares import end_share, run_counted_parts, send_worker_records, stream_share
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_RECORDS_SECONDS = 20
+_RECORDS_SECONDS_WHEN_STOPPING = 1
 
 
 class _SettingsSentWhole(SettingsContext):
@@ -54,18 +57,21 @@ class PartClient(PrefectDaskClient):
                 func, args = run_counted_parts, (self._run_name, *args)
         return super().submit(func, *args, **options)  # type: ignore[no-untyped-call]
 
-    def end_shares(self, failure: str, seconds: float) -> None:
-        """End the workers' tasks, and see them recorded before the workers stop. Call it from another thread."""
+    def end_shares(self, failure: str) -> Callable[[], None]:
+        """From another thread, start ending the workers' tasks. Call the result before the workers are stopped."""
         shares = {worker: future for worker, future in self._shares.items() if future}
-        if not shares:
-            return
-        ending = self._end(shares, failure, seconds)
-        with suppress(OSError, RuntimeError):  # Records are not worth a run, and the cluster may be gone.
-            asyncio.run_coroutine_threadsafe(ending, self.loop.asyncio_loop).result(seconds)
-        for worker, future in list(shares.items()):
-            with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as prefect:
-                lost: State[Any] = Crashed(message=f"The Dask worker at {worker} was lost or stopped.")
-                prefect.set_task_run_state(future.task_run_id, lost, force=True)
+        seconds = _RECORDS_SECONDS_WHEN_STOPPING if failure else _RECORDS_SECONDS
+        ending = asyncio.run_coroutine_threadsafe(self._end(shares, failure, seconds), self.loop.asyncio_loop)
+
+        def finish() -> None:
+            with suppress(OSError, RuntimeError):  # Records are not worth a run, and the cluster may be gone.
+                ending.result(seconds)
+            for worker, future in list(shares.items()):
+                with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as prefect:
+                    lost: State[Any] = Crashed(message=f"The Dask worker at {worker} was lost or stopped.")
+                    prefect.set_task_run_state(future.task_run_id, lost, force=True)
+
+        return finish
 
     def _start_share(self, worker: str) -> Any:
         context = get_settings_context()

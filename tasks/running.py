@@ -15,9 +15,6 @@ from headrace.tasks.declaring import progress_of, task
 if TYPE_CHECKING:
     from headrace.tasks.client import PartClient
 
-_RECORDS_SECONDS = 20
-_RECORDS_SECONDS_WHEN_STOPPING = 1
-
 
 class _Open:
     """A run that holds its folder until `stack` closes."""
@@ -25,6 +22,7 @@ class _Open:
     def __init__(self, job: Spec, stack: ExitStack) -> None:
         checked = job_of(job)
         self.out, self.price_per_hour = str(checked.out), options_of(job).price_per_hour
+        self.stack = stack
         self.client: PartClient | None = None
         dispatch = Dispatch(self._connect, preload=("headrace.tasks.client",))
         self.run = stack.enter_context(open_run(checked, dispatch))
@@ -72,7 +70,7 @@ def stream(out: str) -> None:
         raise
     finally:
         if held.client:
-            held.client.end_shares(failure, _RECORDS_SECONDS_WHEN_STOPPING if failure else _RECORDS_SECONDS)
+            held.stack.callback(held.client.end_shares(failure))
 
 
 @task

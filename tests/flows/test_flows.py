@@ -126,6 +126,12 @@ def test_a_parameter_beyond_prefects_size_limit_still_runs(server, tmp_path):
     assert len(result.table()) == 2
 
 
+def test_the_server_is_not_told_the_secrets_in_a_url():
+    url = "https://me:hunter2@store.invalid/a.zarr?signature=hunter2"
+    recorded = json.dumps(flows.run_flow.serialize_parameters({"store": url, "params": {"queries": url}}))
+    assert (recorded.count("store.invalid/a.zarr"), "hunter2" in recorded) == (2, False)
+
+
 def test_a_python_call_is_refused_before_a_server_starts_and_warns_once(job, monkeypatch, caplog):
     monkeypatch.setattr(servers, "preload", lambda: None)
     monkeypatch.setattr(servers, "start", lambda: pytest.fail("Prefect was started"))
