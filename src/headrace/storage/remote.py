@@ -6,10 +6,7 @@ import hashlib
 import os
 import random
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -21,6 +18,7 @@ from obstore.store import HTTPStore, from_url
 from headrace.errors import InputError, StorageError, TransientError
 from headrace.storage.locations import HIDDEN, redact
 from headrace.storage.objects import UNVERSIONED, Blob
+from headrace.storage.waiting import Waiter
 from headrace.units import parse_seconds
 
 ATTEMPTS = 5
@@ -61,7 +59,7 @@ class Remote:
         base, scheme = base.rstrip("/"), url.partition(":")[0]
         self.location = base + mark + query
         self._name = name = redact(self.location)
-        self._cancelled: Future[Any] = Future()
+        self._waiter = Waiter()
         if query == HIDDEN or f"://{HIDDEN}@" in base:
             raise InputError(
                 f"{name} lacks its token or password, which is never recorded. Give the whole URL."
@@ -108,8 +106,7 @@ class Remote:
         return listing and [path.rstrip("/").rpartition("/")[2] for path in listing["common_prefixes"]]
 
     def cancel(self) -> None:
-        with suppress(InvalidStateError):
-            self._cancelled.set_result(None)
+        self._waiter.cancel()
 
     def _get_range(self, key: str, start: int, count: int) -> Blob:
         wanted: Any = {"suffix": count} if start < 0 else (start, start + count)
@@ -134,7 +131,7 @@ class Remote:
         attempt = timeouts = 0
         while True:
             try:
-                return self._unless_cancelled(request)
+                return self._waiter.call(request)
             except FileNotFoundError:
                 return None
             except (exceptions.BaseError, OSError, ValueError) as error:
@@ -147,24 +144,7 @@ class Remote:
                         f"{problem} It failed {attempt} times. Check the network and the server, then run the "
                         "same command again."
                     ) from None
-            wait([self._cancelled], FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
-
-    def _unless_cancelled(self, request: Callable[[], Result]) -> Result:
-        """Nothing interrupts obstore, not even Ctrl-C, so it blocks a thread that can be left behind."""
-        answer: Future[Result] = Future()
-
-        def ask() -> None:
-            try:
-                answer.set_result(request())
-            except BaseException as error:
-                answer.set_exception(error)
-
-        if not self._cancelled.done():
-            threading.Thread(target=ask, name="headrace request", daemon=True).start()
-            wait([answer, self._cancelled], return_when=FIRST_COMPLETED)
-        if not answer.done():
-            raise CancelledError
-        return answer.result()
+            self._waiter.pause(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
 
     def _advice(self, error: Exception) -> str:
         if isinstance(error, exceptions.NotSupportedError):
