@@ -210,3 +210,13 @@ def test_the_spans_show_uploads_during_computing_unless_prefetch_is_zero(
     assert len(uploads) == len(computes) == ROWS
     inside = [u for u in uploads for c in computes if c["ts"] + 100 < u["ts"] < c["ts"] + c["dur"] - 100]
     assert bool(inside) == bool(prefetch)
+
+
+def test_a_loader_that_dies_in_a_reference_cycle_leaves_the_device_usable(numbered, tmp_path, device):
+    cycle = [headrace.batches(numbered, device=device, batch_size=1, prefetch=3)]
+    cycle.append(cycle)
+    next(cycle[0]), next(cycle[0])
+    time.sleep(0.2)  # A lane that is still loading would keep the loader alive.
+    del cycle
+    gc.collect()
+    assert_sums_are_exact(headrace.run(RowSums(), numbered, tmp_path / "out", device=device, batch_size=1))

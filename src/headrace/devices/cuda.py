@@ -26,11 +26,14 @@ class CudaDevice(Device):
         super().__init__()
         self.index, self.label = index, f"cuda:{index}"
         self._footprint: Hashable = None
+        self._made: list[Stream] = []  # A borrower that dies in a reference cycle must not take one with it.
         with self.bound():
             self._clock = Clock()
 
     def new_stream(self) -> Stream:
-        return CudaStream(cupy.cuda.Stream(non_blocking=True), self._clock)
+        stream = CudaStream(cupy.cuda.Stream(non_blocking=True), self._clock)
+        self._made.append(stream)
+        return stream
 
     def callers_stream(self) -> Stream:
         return CudaStream(cupy.cuda.get_current_stream(), self._clock)

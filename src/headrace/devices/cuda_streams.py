@@ -40,6 +40,9 @@ class Clock:
 
     def __init__(self) -> None:
         self.spare: list[Any] = []
+        # A mark may die in a reference cycle. If it held the last reference, the collector would destroy its
+        # event, which `spare` would then hand out again.
+        self._made: list[Any] = []
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._origin = self._new_origin()
 
@@ -47,7 +50,9 @@ class Clock:
         try:
             return self.spare.pop()
         except IndexError:
-            return cupy.cuda.Event(block=True)
+            event = cupy.cuda.Event(block=True)
+            self._made.append(event)
+            return event
 
     def seconds(self, event: Any) -> float:
         if time.perf_counter() - self._origin[1] > _CLOCK_LIFE_SECONDS:
