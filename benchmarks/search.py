@@ -65,7 +65,8 @@ def record(name, options):
         sizes = [exact_bytes(options.size // share) for share in shares]
         points = [Point(*own, 1, usual.decode) for own in itertools.product(sizes, depths, readers)]
         random.Random(0).shuffle(points)
-        points = points[: options.points]
+        # Large slabs serve as smaller ones, so in this order the grid is not charged for pinning them again.
+        points = sorted(points[: options.points], key=lambda point: -space.unbounded(point).slab_bytes)
         trials = {point: [bench.run(point, "search", "", options.seconds)] for point in points}
         grid_seconds = bench.clock.spent_seconds
         for _ in range(_RETIMINGS):

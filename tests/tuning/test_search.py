@@ -1,12 +1,19 @@
 """The search alone, on recorded and on made-up machines."""
 
+import itertools
+import json
 import random
 import statistics
+from pathlib import Path
 
 import pytest
 
+from benchmarks import replay
+from benchmarks.search import SHARE_OF_THE_GRID
 from headrace.tuning.search import search
 from headrace.tuning.trials import Point, Trial
+
+RECORDINGS = sorted((Path(__file__).parent / "recordings").glob("*.json"))
 
 
 class Listed:
@@ -76,3 +83,37 @@ def test_a_winner_that_fails_its_confirmation_gives_way():
 
     machine = Unreliable([50, 100], 0)
     assert search(machine, machine).best.prefetch == 0
+
+
+def modelled(batch_mib, prefetch, readers):
+    """A made-up machine, in GB/s: a decoder with 50 ms of latency, and readers that contend beyond twelve."""
+    limits = {"decode": batch_mib * (prefetch + 1) / 50, "read": 3 * min(readers, 24 - readers)}
+    rate, point = min(limits.values()), Point(f"{batch_mib}MiB", prefetch, readers, 1, "device")
+    return point.settings() | {
+        "status": "ok",
+        "bottleneck": min(limits, key=limits.get),
+        "rates": [rate * 0.99, rate * 1.01],
+        "cost_seconds": 1,
+        "memory_bytes": batch_mib * (prefetch + 1),
+    }
+
+
+def test_the_bottleneck_leads_from_a_poor_start_to_the_top(tmp_path):
+    pytest.importorskip("optuna")
+    grid = itertools.product((32, 64, 128, 256, 512), (0, 1, 3, 7), (2, 4, 8, 12, 16, 20))
+    points = [modelled(*own) for own in grid]
+    saved = {"points": points, "rule_of_thumb": modelled(64, 1, 4), "grid_seconds": len(points)}
+    (tmp_path / "model.json").write_text(json.dumps(saved))
+    recording = replay.Recording(tmp_path / "model.json")
+    means = {
+        name: statistics.fmean(replay.outcomes(recording, method, SHARE_OF_THE_GRID, 8))
+        for name, method in replay.METHODS.items()
+    }
+    assert means["headrace"] == max(means.values()) >= 0.95
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_a_fifth_of_a_recorded_grids_time_comes_within_five_percent_of_its_best(path):
+    recording = replay.Recording(path)
+    assert len(recording.points) >= 60
+    assert statistics.fmean(replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 100)) >= 0.95
