@@ -20,6 +20,8 @@ class Rows:
     """
 
     dtype: DTypeLike = np.float64
+    shape: tuple[int, ...] = ()
+    """Of those further axes, for the memory budget."""
 
 
 @dataclass(frozen=True)

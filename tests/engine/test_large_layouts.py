@@ -175,3 +175,14 @@ def test_rechunk_keeps_a_bare_array_bare_and_leaves_nothing_when_it_fails(tmp_pa
     ]:
         with pytest.raises(headrace.InputError, match=message):
             headrace.rechunk(store, tmp_path / "out.zarr", **options)
+
+
+@pytest.mark.parametrize("side", [1018, 1021, 1024])
+def test_a_staged_copy_has_sizeable_chunks_whatever_the_stored_ones(tmp_path, side):
+    for name, lead in {"cube": (400,), "mask": ()}.items():
+        shape, chunks = (*lead, 4000, 4000), (1, side, side)[1 - len(lead) :]
+        zarr.create_array(tmp_path / "in.zarr", name=name, shape=shape, chunks=chunks, dtype="f4")
+    workload = headrace.over_tiles(halo=1)(lambda cube, mask: cube.sum(axis=0) * mask)
+    settings = {"device": "cpu", "host_memory": "1GiB"}
+    card = check_job(make_job(workload, tmp_path / "in.zarr", tmp_path / "out", settings=settings))
+    assert 32**2 <= np.prod(card["passes"][-1]["inputs"][0]["chunks"]) < side**2

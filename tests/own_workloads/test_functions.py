@@ -131,3 +131,35 @@ def test_an_entry_point_gives_a_workload_a_short_name(rows, tmp_path, monkeypatc
     np.testing.assert_array_equal(
         headrace.run("peak", rows[1], tmp_path / "out").table()["peak"], rows[0].max(axis=1)
     )
+
+
+def test_a_function_that_works_in_place_spoils_no_other_workload(rows, tmp_path, device):
+    def zeroed(values):
+        values *= 0
+        return values[:, 0]
+
+    result = headrace.run([headrace.over_rows(zeroed), spread], rows[1], tmp_path / "out", device=device)
+    assert len(result.card["passes"]) == 1
+    np.testing.assert_allclose(result.table("spread")["std"], rows[0].std(axis=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda values: values[:, 0] if values.min() < 0 else values[:, 0].astype(int), "Give it one type"),
+        (lambda values: values[:, 0].astype(str), "return real numbers"),
+        (lambda values: {"row": values[:, 0]}, "cannot be named 'row'"),
+    ],
+)
+def test_a_result_that_could_not_be_stored_as_it_is_is_refused(rows, tmp_path, function, message):
+    with pytest.raises(headrace.HeadraceError, match=message):
+        headrace.run(headrace.over_rows(function), rows[1], tmp_path / "out")
+
+
+def test_arrays_without_dimension_names_line_up_by_their_last_axes(tmp_path):
+    for name, values in {"v": noise((5, 6, 7)), "land": np.eye(6, 7)}.items():
+        write_array(tmp_path / "in.zarr", values, (3,) * values.ndim, name=name, dimension_names=None)
+    found = headrace.run(
+        warm_days(above=0), tmp_path / "in.zarr", tmp_path / "out", batch_size="1B"
+    ).dataset()
+    np.testing.assert_array_equal(found["warm_days"], (noise((5, 6, 7)) > 0).sum(axis=0) * np.eye(6, 7))

@@ -59,7 +59,7 @@ def lane_bytes(coverage: Coverage, batch: Box, formats: Formats, kind: str, deco
         if decode == "device" and form.device_kinds:
             scratch = _ZSTD_SCRATCH * (pieces.ZSTD in form.device_kinds) + form.shuffled
             total += chunks * (form.encoded_bytes + scratch * form.chunk_bytes)
-    passing = [_scratch_bytes(member, lengths, kind) for member in work.members]
+    passing = [_scratch_bytes(work, member, lengths, kind) for member in work.members]
     for feed in work.feeds:
         if _lies_in_place(feed, lengths, formats[feed.variable.location]):
             continue
@@ -90,11 +90,12 @@ def output_bytes(work: Pass, lengths: Sequence[int], kind: type[Rows] | type[Til
             if isinstance(output, kind):
                 sizes = output.sizes if isinstance(output, Tiles) else {}
                 others = math.prod(size for dim, size in sizes.items() if dim not in work.split)
+                others *= math.prod(output.shape) if isinstance(output, Rows) else 1
                 total += math.prod(lengths) * others * np.dtype(output.dtype).itemsize
     return total
 
 
-def _scratch_bytes(member: Member, lengths: Sequence[int], kind: str) -> float:
+def _scratch_bytes(work: Pass, member: Member, lengths: Sequence[int], kind: str) -> float:
     plan = member.plan
     factor = plan.compute_scratch
     if (
@@ -103,6 +104,7 @@ def _scratch_bytes(member: Member, lengths: Sequence[int], kind: str) -> float:
         and plan.kernel_scratch is not None
     ):
         factor = plan.kernel_scratch
+    factor += work.copies_inputs(member)
     return (
         factor * sum(feed.array_bytes(lengths) for feed in member.feeds.values()) + plan.fixed_scratch_bytes
     )

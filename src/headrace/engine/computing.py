@@ -1,6 +1,6 @@
 """Calling a pass's workloads on one batch, and holding their answers to the contract."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,13 @@ def describe(region: Mapping[str, slice]) -> str:
 def compute_member(
     member: Member,
     device: Device,
-    inputs: Mapping[Hashable, Array],
+    inputs: Mapping[str, Array],
     constants: Mapping[str, Array],
     region: Region,
 ) -> dict[Key, tuple[Array, ...]]:
     """Each output's arrays, on the device and of the declared type."""
     named = dict(zip(member.plan.split, region, strict=True))
-    own = {name: inputs[feed.key] for name, feed in member.feeds.items()}
-    batch = Batch(own, named, constants, member.plan.context, device.xp)
+    batch = Batch(inputs, named, constants, member.plan.context, device.xp)
     where = f"{member.name}, on the batch {describe(named)},"
     # The device's faults become headrace's errors first, so that they are not blamed on the workload.
     with users_code(where), device.bound():

@@ -34,7 +34,8 @@ class WatchedSource:
 
     @property
     def location(self) -> str:
-        return self._source.location
+        """Workloads put it in messages, so it holds no secret."""
+        return redact(self._source.location)
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -1,10 +1,13 @@
 """Planning workloads, and grouping those that can share one read of the store into a pass."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
+
+import numpy as np
 
 from headrace.engine.feeds import Feed, make_feed
 from headrace.errors import HeadraceError, InputError, WorkloadError, blame
@@ -67,6 +70,11 @@ class Pass:
     @functools.cached_property
     def variables(self) -> list[Variable]:
         return [feed.variable for feed in _distinct(self.feeds, lambda feed: feed.variable.location)]
+
+    def copies_inputs(self, member: Member) -> bool:
+        """A user's code may work in place, as NumPy invites, and must not spoil what others still need."""
+        shared = len(self.members) > 1 or len(self.fetches) < len(member.feeds)
+        return shared and not type(member.workload).__module__.startswith("headrace.workloads.")
 
     @property
     def core_bytes_per_second(self) -> float:
@@ -140,6 +148,12 @@ def _faults(member: Member) -> Iterator[str]:
     for name, output in plan.outputs.items():
         if not isinstance(output, Rows | Tiles | Reduction):
             yield f"the output {name!r} is {output!r}, not Rows(), Tiles(...) or a reduction"
+        if not re.fullmatch(r"\w[^/]*", str(name)) or name in plan.labels or name == "zarr.json":
+            yield f"an output cannot be named {name!r}; choose another name"
+        if isinstance(output, Rows) and (np.dtype(output.dtype).kind not in "biuf" or 0 in output.shape):
+            yield f"the rows of {name!r} hold {np.dtype(output.dtype)} {output.shape}; return real numbers"
+        if isinstance(output, Tiles) and np.dtype(output.dtype).kind not in "biufc":
+            yield f"the tiles of {name!r} hold {np.dtype(output.dtype)}; return numbers"
         if isinstance(output, Rows) and len(plan.split) != 1:
             yield f"the rows of {name!r} need exactly one split dimension, not {plan.split}"
         if isinstance(output, Tiles) and set(output.dims) != {*plan.split, *output.sizes}:

@@ -226,7 +226,10 @@ class Engine:
         def compute() -> dict[Key, tuple[Array, ...]]:
             outputs: dict[Key, tuple[Array, ...]] = {}
             for member in self.step.work.members:
-                outputs |= compute_member(member, self.device, inputs(), self._constants[member.name], region)
+                own = {name: inputs()[feed.key] for name, feed in member.feeds.items()}
+                if self.step.work.copies_inputs(member):
+                    own = {name: array.copy() for name, array in own.items()}
+                outputs |= compute_member(member, self.device, own, self._constants[member.name], region)
             return outputs
 
         stream, begun = lane.stream, time.perf_counter()

@@ -1,7 +1,7 @@
 """From passes to steps: each pass laid out and scheduled, after a staged copy where its batches need one.
 
 A store with one date per chunk can need more than the budget for a single cell, because a cell holds every
-date. The staged copy has the same dates in smaller tiles. Making it decodes each input chunk once.
+date. The staged copy has the same dates in smaller tiles.
 """
 
 import math
@@ -143,12 +143,9 @@ class StepMaker:
             coverage = Coverage(staged, step.layout.grid)
             needed = lane_bytes(coverage, (1,) * len(tile), step.formats, self.machine.kind, "host")
             longest = max(tile, key=lambda dim: tile[dim], default=None)
-            stuck = (
-                longest is None
-                or tile[longest] == 1
-                or last_bytes <= needed <= self.budget.batch_room_bytes // 2
-            )
-            if needed <= goal_bytes or stuck or longest is None:
+            # Cells grow again to fill a shard, so below some size smaller tiles hardly help.
+            levelled = 0.9 * last_bytes <= needed <= self.budget.batch_room_bytes // 2
+            if needed <= goal_bytes or levelled or longest is None or tile[longest] == 1:
                 for each in (step, *map(self._step, copies)):
                     self._least(each)
                 return chunks
@@ -183,12 +180,13 @@ def _reading(member: Member, moved: Mapping[str, tuple[str, tuple[int, ...]]]) -
 
 
 def _within(work: Pass, variable: Variable, tile: Mapping[int, int]) -> list[int]:
-    """Chunks no longer than the tile. They divide the stored ones, so that copying decodes each once."""
+    """Chunks no longer than the tile. Where they can divide the stored ones, copying decodes each once."""
     feed = next(feed for feed in work.feeds if feed.variable.location == variable.location)
     chunks = []
     for axis, size in zip(feed.axes, variable.shape, strict=True):
         limit = min(size, size if axis.split is None else tile[axis.split])
-        chunks.append(limit if axis.chunk >= size else largest_divisor(axis.chunk, limit))
+        divisor = largest_divisor(axis.chunk, limit)
+        chunks.append(limit if axis.chunk >= size or 2 * divisor < min(limit, axis.chunk) else divisor)
     same = all(
         min(old, size) == new for old, new, size in zip(variable.chunks, chunks, variable.shape, strict=True)
     )

@@ -18,6 +18,7 @@ Columns = Mapping[str, NDArray[Any]]
 FILE_ROWS = 10**8
 """A longer table is a folder of files, each of about this many rows."""
 _GROUP_ROWS = 1 << 20
+_GROUP_BYTES = 16 << 20
 
 
 def write_table(
@@ -62,13 +63,13 @@ def _write_file(path: Path, first: Any, rest: Iterator[Any]) -> None:
 
 def _grouped(tables: Iterable[Any]) -> Iterator[Any]:
     """Small parts join into row groups of a useful size."""
-    waiting, rows = [], 0
+    waiting, rows, size_bytes = [], 0, 0
     for table in tables:
         waiting.append(table)
-        rows += len(table)
-        if rows >= min(_GROUP_ROWS, FILE_ROWS):
+        rows, size_bytes = rows + len(table), size_bytes + table.nbytes
+        if rows >= min(_GROUP_ROWS, FILE_ROWS) or size_bytes >= _GROUP_BYTES:
             yield pa.concat_tables(waiting)
-            waiting, rows = [], 0
+            waiting, rows, size_bytes = [], 0, 0
     if waiting:
         yield pa.concat_tables(waiting)
 

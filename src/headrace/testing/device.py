@@ -46,8 +46,12 @@ class _LateStream:
         future: Future[T] = Future()
         with self._lock:
             self._queue.append((work, future))
-            if len(self._queue) == 1:
+            idle = len(self._queue) == 1
+        if idle:
+            try:
                 threading.Thread(target=self._drain, name="late stream", daemon=True).start()
+            except RuntimeError:  # The interpreter is shutting down.
+                self._drain()
         return future
 
     def _drain(self) -> None:

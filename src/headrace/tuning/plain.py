@@ -29,7 +29,7 @@ def recompute(member: Member, region: Region, source: Source, *, widen: bool) ->
     sides, inputs = dict(zip(member.plan.split, region, strict=True)), {}
     for name, wanted in member.plan.inputs.items():
         values = _assemble(wanted, sides, source)
-        inputs[member.feeds[name].key] = values.astype(np.float64) if widen and _is_narrow(wanted) else values
+        inputs[name] = values.astype(np.float64) if widen and _is_narrow(wanted) else values
     outputs = compute_member(member, CpuDevice(), inputs, member.plan.constants, region)
     return {name: arrays for (_, name), arrays in outputs.items()}
 

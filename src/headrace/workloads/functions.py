@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, create_model
 
-from headrace.errors import InputError
+from headrace.errors import InputError, WorkloadError
 from headrace.outputs import Output, Rows, Tiles
 from headrace.source import Source, Variable
 from headrace.workload import Array, Batch, Boundary, Chart, Input, Plan, Workload
@@ -43,6 +43,18 @@ class _FunctionWorkload(Workload):
         answer = type(self).__wrapped__(**arguments)
         return answer if isinstance(answer, Mapping) else {self.name: answer}
 
+    def _answer(self, batch: Batch, outputs: Mapping[str, Rows | Tiles]) -> dict[str, Array]:
+        answer = {name: batch.xp.asarray(value) for name, value in self._call(batch.inputs, batch.xp).items()}
+        for name in answer.keys() & outputs.keys():
+            if not np.can_cast(
+                found := answer[name].dtype, probed := np.dtype(outputs[name].dtype), "same_kind"
+            ):
+                raise WorkloadError(
+                    f"{self.name} returned {name!r} as {found}, but as {probed} for other values. "
+                    "Give it one type, with .astype()."
+                )
+        return answer
+
     def _probe(self, shapes: Mapping[str, tuple[Sequence[int], Any]]) -> dict[str, NDArray[Any]]:
         """What the function makes of a few made-up values shows its outputs' names, types and ranks."""
         random = np.random.default_rng(0)
@@ -68,13 +80,22 @@ class _OverRows(_FunctionWorkload):
         probed = self._probe(
             {key: ((_PROBE_LENGTH, *v.shape[1:]), v.decoded_dtype) for key, v in variables.items()}
         )
-        outputs = {name: Rows(value.dtype) for name, value in probed.items()} or {self.name: Rows()}
+        outputs = {name: Rows(value.dtype, value.shape[1:]) for name, value in probed.items()} or {
+            self.name: Rows()
+        }
         drawn = next((name for name, value in probed.items() if value.ndim == 1), None)
         chart = Chart("row", drawn, first.dims[0], drawn) if drawn else None
-        return Plan(inputs, first.dims[:1], outputs, labels={"row": range(first.shape[0])}, chart=chart)
+        return Plan(
+            inputs,
+            first.dims[:1],
+            outputs,
+            context=outputs,
+            labels={"row": range(first.shape[0])},
+            chart=chart,
+        )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
-        return self._call(batch.inputs, batch.xp)
+        return self._answer(batch, batch.context)
 
 
 @dataclass(frozen=True)
@@ -92,7 +113,8 @@ class _OverTiles(_FunctionWorkload):
         first = next(iter(variables.values()))
         split, widths = self._cut(first)
         inputs, shapes = {}, {}
-        for key, variable in variables.items():
+        for key, given in variables.items():
+            variable = _aligned(given, first)
             order = [dim for dim in variable.dims if dim not in first.dims] + [
                 d for d in first.dims if d in variable.dims
             ]
@@ -107,10 +129,10 @@ class _OverTiles(_FunctionWorkload):
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         widths, outputs = batch.context
-        answer = dict(self._call(batch.inputs, batch.xp))
+        answer = self._answer(batch, outputs)
         lengths = {dim: side.stop - side.start for dim, side in batch.region.items()}
         for name in answer.keys() & outputs.keys():
-            sizes, value = outputs[name].sizes | lengths, batch.xp.asarray(answer[name])
+            sizes, value = outputs[name].sizes | lengths, answer[name]
             cuts = [
                 slice(widths[dim], -widths[dim])
                 if widths.get(dim) and size == sizes[dim] + 2 * widths[dim]
@@ -140,6 +162,15 @@ class _OverTiles(_FunctionWorkload):
                 f"input, {first.dims}, or with {split} alone."
             )
         return Tiles(split, value.dtype)
+
+
+def _aligned(variable: Variable, first: Variable) -> Variable:
+    """An array without dimension names lines up with the first one's last axes, as in NumPy."""
+    rank = len(variable.shape)
+    unnamed = variable.dims == tuple(f"dim_{axis}" for axis in range(rank))
+    return (
+        variable.named(*first.dims[-rank:]) if unnamed and variable.shape == first.shape[-rank:] else variable
+    )
 
 
 def over_rows(function: Function) -> type[Workload]:
