@@ -10,10 +10,11 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import State
 from prefect.context import SettingsContext, get_settings_context
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Crashed, State
+from prefect.states import Crashed
 from prefect_dask.client import PrefectDaskClient
 
 from headrace.engine.worker import run_parts
