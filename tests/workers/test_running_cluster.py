@@ -137,6 +137,13 @@ def test_no_engine_stays_on_a_worker_after_a_run(apart, store, out):
     runs.run(["table"], store, out, **on(apart))
     with distributed.Client(apart.address, set_as_default=False) as client:
         eventually(lambda: not any(client.run(lambda: len(worker._tenants)).values()))
+        eventually(
+            lambda: all(
+                client.run(
+                    lambda dask_worker: dask_worker.periodic_callbacks["profile"].is_running()
+                ).values()
+            )
+        )
         eventually(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
 
 

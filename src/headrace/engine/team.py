@@ -29,6 +29,7 @@ from headrace.errors import TransientError
 
 _TASK_SECONDS = 1.0
 """Short parts travel together, so that the scheduler's cost stays small beside the work."""
+_SPARE_SEATS = 2
 _STOP_SECONDS = 2
 LOAD_SECONDS = 180
 """How long a worker may take to build its engine before the run does without it."""
@@ -171,7 +172,9 @@ class Team:
         ready = self._ready()
         while self._backlog and ready and not self._failure:
             member = min(ready, key=lambda member: len(member.tasks))
-            if len(member.tasks) >= self._seats:
+            # Spare parts hide a slow commit, but near the end they would keep work from idle workers.
+            spare = _SPARE_SEATS * (len(self._backlog) > _SPARE_SEATS * self._seats * (len(ready) - 1))
+            if len(member.tasks) >= self._seats + spare:
                 return
             # Tasks shrink towards the end, so that workers finish together.
             fair = len(self._backlog) // (2 * self._seats * len(ready))
@@ -182,7 +185,8 @@ class Team:
         begun, outcomes = time.perf_counter(), []
         try:
             outcomes = await self._run(member, [part for part, _ in parts])
-            self._part_seconds = (time.perf_counter() - begun) / len(parts)
+            # The worker's other seats shared its time meanwhile.
+            self._part_seconds = (time.perf_counter() - begun) / (len(parts) * len(member.tasks))
         except WorkerLostError as error:
             self._dismiss(member)
             outcomes = [error] * len(parts)

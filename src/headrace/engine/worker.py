@@ -4,6 +4,7 @@ The scheduler imports this module too, when it unpacks a task. So the pipeline i
 """
 
 import asyncio
+import functools
 import os
 import pickle
 import socket
@@ -23,6 +24,7 @@ from headrace.engine.record import PartReport
 from headrace.errors import DeviceFaultError, InputError, TransientError, blame
 
 if TYPE_CHECKING:
+    from headrace.devices.interface import Device
     from headrace.devices.machine import Machine
     from headrace.engine.pipeline import Engine
 
@@ -72,15 +74,23 @@ async def describe(device: str, turn: int, paths: Sequence[str], dask_worker: An
     return Description(machine, socket.gethostname(), card, allowed_cores(), limit, headrace.__version__)
 
 
-async def start_engine(name: str, device: str, turn: int, folders: Sequence[str], work: bytes) -> None:
+async def start_engine(
+    name: str, device: str, turn: int, folders: Sequence[str], work: bytes, dask_worker: Any
+) -> None:
     """`work` is a pickled step, schedule and settings; `folders` hold the user's modules that it may import."""
     await asyncio.to_thread(_start, name, device, turn, folders, work)
+    # Dask's profiler would take the GIL a hundred times a second, to sample threads that only wait.
+    if profiler := dask_worker.periodic_callbacks.get("profile"):
+        profiler.stop()
 
 
 async def stop_engine(name: str, dask_worker: Any) -> bool:
     """Returns whether the device has faulted. A nanny then replaces this process, for which it is lost."""
     if not _faulted.is_set():
         await asyncio.to_thread(_stop, name)
+        profiler = dask_worker.periodic_callbacks.get("profile")
+        if profiler and not profiler.is_running() and not _tenants:
+            profiler.start()
     elif dask_worker.nanny:
         asyncio.get_running_loop().call_later(0.1, os._exit, 1)
     return _faulted.is_set()
@@ -114,7 +124,6 @@ def run_parts(engine: str, parts: Sequence[int]) -> list[PartReport | TransientE
 
 
 def _start(name: str, device: str, turn: int, folders: Sequence[str], work: bytes) -> None:
-    from headrace.devices.machine import find_machine, open_device
     from headrace.engine.pipeline import Engine
 
     sys.path += [folder for folder in folders if folder not in sys.path]
@@ -130,12 +139,19 @@ def _start(name: str, device: str, turn: int, folders: Sequence[str], work: byte
         for other in [key for key, own in _tenants.items() if own.engine.step.folder == step.folder]:
             _stop(other)  # One run at a time holds a folder, so this one has ended.
         try:
-            engine = Engine(step, schedule, open_device(find_machine(device, turn).devices[0]), settings)
+            engine = Engine(step, schedule, _own_device(device, turn), settings)
         except DeviceFaultError:
             _faulted.set()
             raise
         _tenants[name] = _Tenant(engine, time.monotonic())
     threading.Thread(target=_stop_when_idle, args=(name,), name="headrace lease", daemon=True).start()
+
+
+@functools.cache
+def _own_device(device: str, turn: int) -> "Device":
+    from headrace.devices.machine import find_machine, open_device
+
+    return open_device(find_machine(device, turn).devices[0])
 
 
 def _stop(name: str) -> None:
