@@ -141,12 +141,12 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument(
-        "--size", type=parse_bytes, help="of each store; by default 20GiB on a GPU, else 1GiB"
+        "--size", type=parse_bytes, help="of each store; by default 16GiB on a GPU, else 1GiB"
     )
     parser.add_argument("--stores", nargs="*", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--limits", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--seconds", type=float, default=0.3, help="of one timing of a peer")
+    parser.add_argument("--seconds", type=float, default=0.25, help="of one timing of a peer")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="where the stores are made, one at a time")
@@ -157,7 +157,7 @@ def parse(arguments):
 def main(arguments=None):
     options = parse(arguments)
     machine = find_machine(options.device)
-    options.size = options.size or (20 * GiB if machine.kind == "cuda" else GiB)
+    options.size = options.size or (16 * GiB if machine.kind == "cuda" else GiB)
     target = Target(machine.kind, max(min(size, options.size) * (depth + 1) for size, depth in PEER_SETTINGS))
     figures = {"device": machine.name, "cores": machine.cores, "store_bytes": options.size, "stores": {}}
     print(f"{machine.name}, {machine.cores} cores; generated stores of {format_bytes(options.size)}")
