@@ -33,6 +33,15 @@ class Site:
     def deployment(self, name):
         return self.api.call("GET", f"/deployments/name/{name}")
 
+    def bring_the_night_forward(self):
+        nightly, retune = self.deployment("headrace-run/nightly"), self.deployment("headrace-tune/retune")
+        self.crons = [own["schedules"][0]["schedule"]["cron"] for own in (nightly, retune)]
+        self.due = (datetime.now(UTC) + timedelta(seconds=45)).replace(microsecond=0)
+        daily = {"interval": 86400, "anchor_date": self.due.isoformat(), "timezone": "UTC"}
+        self.api.call(
+            "PATCH", f"/deployments/{nightly['id']}", schedules=[{"schedule": daily, "active": True}]
+        )
+
     def first_run(self, deployment, **filters):
         chosen = {"deployment_id": {"any_": [deployment["id"]]}, **filters}
         return until(lambda: self.api.call("POST", "/flow_runs/filter", flow_runs=chosen))[0]
@@ -52,25 +61,8 @@ def site(api, tmp_path_factory):
     command = "-m", "prefect", "worker", "start", "--pool", "headrace", "--limit", "1"
     with started(*command, log=own.root / "log", PREFECT_WORKER_QUERY_SECONDS=1, **own.environment):
         own.prefect("deploy", "--all", "--prefect-file", "deploy/prefect.yaml")
+        own.bring_the_night_forward()  # The other tests run while it falls due.
         yield own
-
-
-def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
-    nightly, retune = site.deployment("headrace-run/nightly"), site.deployment("headrace-tune/retune")
-    assert [own["schedules"][0]["schedule"]["cron"] for own in (nightly, retune)] == [
-        "0 2 * * *",
-        "0 0 * * 0",
-    ]
-    due = (datetime.now(UTC) + timedelta(seconds=45)).replace(microsecond=0)
-    tonight = {"interval": 86400, "anchor_date": due.isoformat(), "timezone": "UTC"}
-    site.api.call("PATCH", f"/deployments/{nightly['id']}", schedules=[{"schedule": tonight, "active": True}])
-    run = site.first_run(nightly, start_time={"is_null_": False})
-    assert (site.outcome(run), run["auto_scheduled"]) == ("COMPLETED", True)
-    assert site.api.tasks(run, 4) == [(name, "COMPLETED") for name in ("gather", "plan", "report", "stream")]
-    assert {"headrace-run-times", "headrace-run-summary"} <= site.api.artifacts(run).keys()
-    (folder,) = (site.root / "headrace-demo/nightly").iterdir()
-    assert folder.name.startswith(f"{due:%Y-%m-%dT%H%M%SZ}")
-    assert len(headrace.Result.open(folder).table("rg")) == 200
 
 
 def test_a_sweep_on_demand_completes_with_the_settings_given(site):
@@ -98,6 +90,18 @@ def test_a_cancelled_run_resumes_in_its_own_folder(site, job):
     assert site.outcome(run) == "COMPLETED"
     assert job.card()["parts_resumed"] >= PARTS // 2
     job.assert_right()
+
+
+def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
+    assert site.crons == ["0 2 * * *", "0 0 * * 0"]
+    due = {"after_": site.due.isoformat(), "before_": site.due.isoformat()}
+    run = site.first_run(site.deployment("headrace-run/nightly"), expected_start_time=due)
+    assert (site.outcome(run), run["auto_scheduled"]) == ("COMPLETED", True)
+    assert site.api.tasks(run, 4) == [(name, "COMPLETED") for name in ("gather", "plan", "report", "stream")]
+    assert {"headrace-run-times", "headrace-run-summary"} <= site.api.artifacts(run).keys()
+    (folder,) = (site.root / "headrace-demo/nightly").iterdir()
+    assert folder.name.startswith(f"{site.due:%Y-%m-%dT%H%M%SZ}")
+    assert len(headrace.Result.open(folder).table("rg")) == 200
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("deploy/*.sbatch")), ids=lambda path: path.name)
