@@ -6,13 +6,8 @@ from typing import Any
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from headrace.report import summary
+from headrace.report.limits import PHASES
 
-PHASES = {
-    "load": ("read", "decode"),
-    "transfer": ("upload",),
-    "kernel": ("assemble", "compute"),
-    "gather": ("download", "write", "commit"),
-}
 _TRIAL_COLUMNS = (
     "trial",
     "batch_bytes",

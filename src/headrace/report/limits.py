@@ -9,12 +9,11 @@ from headrace.report.folder import Folder, Json
 from headrace.units import format_bytes, format_rate, format_seconds
 
 _COPIES = ("upload", "download")
-_STEPS = {
-    "Load": ("read", "decode"),
-    "Transfer": ("upload",),
-    "Kernel": ("assemble", "compute"),
-    "Gather": ("download", "write", "commit"),
-    "Other": ("overhead",),
+PHASES = {
+    "load": ("read", "decode"),
+    "transfer": ("upload",),
+    "kernel": ("assemble", "compute"),
+    "gather": ("download", "write", "commit"),
 }
 
 
@@ -22,7 +21,8 @@ def step_table(measured: Json) -> Table:
     """The stages in four groups, short enough for a terminal."""
     stages, held = measured["stages"], measured["limiting_seconds"]
     rows = []
-    for step, own in _STEPS.items():
+    for phase, own in (PHASES | {"other": ("overhead",)}).items():
+        step = phase.capitalize()
         work = [stages[stage]["seconds"] for stage in own if stage in stages]
         share = sum(held.get(stage, 0) for stage in own) / sum(held.values())
         rows.append([step, ", ".join(own), known(format_seconds, sum(work) or None), percent(share)])
