@@ -169,6 +169,7 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")
     parser.add_argument("--verbose", action="store_true", help="list the live trials")
     options = parser.parse_args(arguments)
+    options.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.stores) as stores:
         options.stores = Path(stores)
         for mode, name in itertools.product(options.mode.split("+"), options.jobs):

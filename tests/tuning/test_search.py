@@ -113,7 +113,22 @@ def test_the_bottleneck_leads_from_a_poor_start_to_the_top(tmp_path):
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_a_replayed_search_keeps_to_its_time_and_picks_a_point_that_it_timed(path):
+    recording = replay.Recording(path)
+    budget_seconds = SHARE_OF_THE_GRID * recording.saved["grid_seconds"]
+    for seed in range(20):
+        bench = replay.ReplayBench(recording, budget_seconds, seed)
+        best = replay.by_headrace(recording, bench)
+        assert bench.spent_seconds <= budget_seconds
+        assert best in {trial.point for trial in bench.trials if trial.status == "ok"}
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 def test_a_fifth_of_a_recorded_grids_time_comes_within_five_percent_of_its_best(path):
     recording = replay.Recording(path)
+    if recording.noise > 0.1:
+        pytest.skip(
+            f"repeats differ by {recording.noise:.0%}, so the recording does not show which point is best"
+        )
     assert len(recording.points) >= 60
     assert statistics.fmean(replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 100)) >= 0.95
