@@ -1,7 +1,6 @@
 """Planning workloads, and grouping those that can share one read of the store into a pass."""
 
 import functools
-import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -148,7 +147,8 @@ def _faults(member: Member) -> Iterator[str]:
     for name, output in plan.outputs.items():
         if not isinstance(output, Rows | Tiles | Reduction):
             yield f"the output {name!r} is {output!r}, not Rows(), Tiles(...) or a reduction"
-        if not re.fullmatch(r"\w[^/]*", str(name)) or name in plan.labels or name == "zarr.json":
+        is_path = "/" in str(name) or str(name).strip(".") in ("", "zarr.json")
+        if name in plan.labels or (is_path and isinstance(output, Tiles)):
             yield f"an output cannot be named {name!r}; choose another name"
         if isinstance(output, Rows) and (np.dtype(output.dtype).kind not in "biuf" or 0 in output.shape):
             yield f"the rows of {name!r} hold {np.dtype(output.dtype)} {output.shape}; return real numbers"
