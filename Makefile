@@ -25,7 +25,7 @@ demo: setup
 	$(BIN)/headrace demo
 
 test: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy and import-linter need flows/ and tasks/ inside the package, as they are once installed.
 lint: setup
