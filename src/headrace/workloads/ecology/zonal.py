@@ -69,7 +69,7 @@ class Zonal(Workload):
 
     def compute(self, batch: Batch) -> dict[str, Any]:
         values, zones, ids = _flat(batch)
-        places = np.searchsorted(ids, zones)  # NaN lands past the end
+        places = np.asarray(np.searchsorted(ids, zones))  # NaN lands past the end
         tallies = np.tile(batch.constants["empty"], (len(values), len(ids), 1))
         with np.errstate(all="ignore"):
             for layer, tally in zip(values, tallies, strict=True):
