@@ -7,8 +7,9 @@ CUDA := $(shell $(PYTHON) -c "import ctypes as c; v = c.c_int(); \
 	c.CDLL('libcuda.so.1').cuDriverGetVersion(c.byref(v)); \
 	print(',cuda13' if v.value >= 13000 else ',cuda12' if v.value >= 12000 else '')" 2>/dev/null)
 PROJECT := -e '.[molecular,geo,dev$(CUDA)]'
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test lint clean
+.PHONY: setup demo test test-all lint clean
 
 setup: .venv/ready
 
@@ -25,7 +26,10 @@ demo: setup
 	$(BIN)/headrace demo
 
 test: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 # mypy and import-linter need flows/ and tasks/ inside the package, as they are once installed.
 lint: setup

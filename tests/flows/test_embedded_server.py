@@ -35,6 +35,7 @@ def last_flow(home):
         return state, {name.rpartition("-")[0]: own for name, own in tasks}
 
 
+@pytest.mark.slow
 def test_a_killed_command_takes_its_server_along_and_the_script_resumes_with_all_recorded(
     home, job, tmp_path
 ):
@@ -59,6 +60,7 @@ def test_a_killed_command_takes_its_server_along_and_the_script_resumes_with_all
     )
 
 
+@pytest.mark.slow
 def test_sigterm_is_recorded_and_leaves_no_process(home, job, tmp_path):
     job.gate.touch()
     with started(
@@ -75,6 +77,7 @@ def test_sigterm_is_recorded_and_leaves_no_process(home, job, tmp_path):
     assert last_flow(home) == ("CRASHED", {"plan": "COMPLETED", "stream": "CRASHED"})
 
 
+@pytest.mark.slow
 def test_the_tune_script_takes_a_job_file(home, job):
     done = python(ROOT / "flows/tune.py", job.file, "--budget", "1s", PREFECT_HOME=home)
     assert done.returncode == 0, done.stderr
@@ -96,6 +99,7 @@ def test_the_demo_finishes(home, device, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_serve_needs_no_server_and_gives_a_scheduled_run_its_own_folder(home, job, tmp_path):
     every_two_seconds = "* * * * * */2"
     command = "-m", "headrace", "serve", job.file, "--cron", every_two_seconds, "-p", "factor=2"
@@ -110,6 +114,7 @@ def test_serve_needs_no_server_and_gives_a_scheduled_run_its_own_folder(home, jo
     job.assert_right(report.parent, factor=2)
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why(job, tmp_path):
     (tmp_path / "prefect.db").write_text("These are not the bytes of a database. " * 100)
     done = python("-m", "headrace", "run", job.file, PREFECT_HOME=tmp_path)

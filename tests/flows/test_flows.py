@@ -97,6 +97,7 @@ def test_each_dask_worker_has_a_task_even_if_it_is_lost(server, tmp_path):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_running_cluster_account_for_every_part(server, job):
     from benchmarks.scaling import started_apart
 
@@ -120,6 +121,7 @@ def test_workers_on_other_machines_do_not_report_to_a_server_on_loopback():
         assert reaches_server("tcp://node7.invalid:1")
 
 
+@pytest.mark.slow
 def test_a_parameter_beyond_prefects_size_limit_still_runs(server, tmp_path):
     store = write_store(tmp_path / "a.zarr", tumbling(2, 120_000))
     result = flows.run_flow("rg", store, tmp_path / "out", {"select": list(range(110_000))}, device="cpu")

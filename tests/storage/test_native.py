@@ -22,6 +22,7 @@ def run_python(*arguments, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_mutated_frames_and_indexes_end_as_they_do_in_python():
     assert len(run_python("-m", "storage.fuzz", "150", NUMBA_BOUNDSCHECK="1").splitlines()) == 5
 

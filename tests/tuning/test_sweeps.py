@@ -217,6 +217,7 @@ def test_a_sweep_waits_for_the_device_and_records_it(store, tmp_path, device, ca
     assert outcome[0].card["lock_wait_seconds"] >= 0.2
 
 
+@pytest.mark.slow
 def test_worker_counts_are_swept_on_one_cluster(store, tmp_path, monkeypatch):
     from headrace.engine.workers import Workers
 

@@ -44,6 +44,7 @@ def test_each_simulated_device_gets_a_worker_that_listens_on_loopback_only(store
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_four_workers_share_two_devices_and_survive_a_death_mid_part(store, out, notes):
     workload = Troubled(notes=notes, trouble="death")
     card = headrace.run(workload, store, out, **runs.SETTINGS | {"device": "test:0,1", "workers": 4}).card
@@ -53,6 +54,7 @@ def test_four_workers_share_two_devices_and_survive_a_death_mid_part(store, out,
     assert "was lost" in card["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_part_that_kills_every_worker_ends_the_run_and_is_named(store, out, notes):
     workload, settings = Troubled(notes=notes, trouble="death", times=3), runs.SETTINGS | {"prefetch": 0}
     with pytest.raises(ClusterError, match="3 workers were lost while they held part"):
@@ -91,6 +93,7 @@ def test_after_a_fault_host_decoding_names_the_damaged_chunk(store, out, monkeyp
         runs.run(["table"], store, out, prefetch=0, **ON_DEVICE)
 
 
+@pytest.mark.slow
 def test_a_worker_whose_device_faults_is_replaced(store, out, notes):
     card = headrace.run(Troubled(notes=notes, trouble="fault"), store, out, workers=2, **ON_DEVICE).card
     runs.assert_right(["table"], store, out)
@@ -129,6 +132,7 @@ print("imported:", [name for name in ("dask", "distributed", "prefect") if name 
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_stops_mid_batch_and_leaves_no_orphan(ending, store, out, tmp_path):
     script, hold = tmp_path / "script.py", tmp_path / "hold"
     script.write_text(SCRIPT)
@@ -156,6 +160,7 @@ def test_a_script_without_a_main_guard_stops_mid_batch_and_leaves_no_orphan(endi
         runs.assert_right(["table"], store, out)
 
 
+@pytest.mark.slow
 def test_a_cell_that_runs_inside_an_event_loop_can_use_workers(store, out, tmp_path):
     """A notebook's classes have no file, and its cells run inside a running loop."""
     cell = SCRIPT.replace("headrace.run(", "async def cell():\n    headrace.run(") + (

@@ -229,6 +229,7 @@ def test_an_address_without_a_scheduler_is_refused(store, out, monkeypatch):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_losing_every_worker_or_the_scheduler_is_an_error_and_not_a_hang(store, out, notes, monkeypatch):
     with started_apart(2, "--no-nanny") as small:
         runs.run(["table"], store, out, **on(small, 2))
