@@ -18,6 +18,22 @@ from headrace.workload import Array
 _OUT_OF_MEMORY = 2  # The same number in the runtime and in the driver.
 
 
+@contextmanager
+def _selected(index: int) -> Iterator[None]:
+    """Selecting a GPU opens a context on it, so a thread goes back only to one that it was really using.
+
+    `cupy.cuda.Device` would go back to GPU 0, which the run may not have been given.
+    """
+    previous = runtime.getDevice()
+    goes_back = previous != index and cupy.cuda.driver.ctxGetCurrent()
+    runtime.setDevice(index)  # In a new thread, only this gives driver calls their context.
+    try:
+        yield
+    finally:
+        if goes_back:
+            runtime.setDevice(previous)
+
+
 class CudaDevice(Device):
     kind = "cuda"
     xp = cupy
@@ -62,8 +78,7 @@ class CudaDevice(Device):
     @contextmanager
     def bound(self) -> Iterator[None]:
         try:
-            with cupy.cuda.Device(self.index):
-                runtime.setDevice(self.index)  # In a new thread, only this gives driver calls their context.
+            with _selected(self.index):
                 yield
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise self._out_of_memory(error) from error
