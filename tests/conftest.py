@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,7 @@ from support import gpu_count
 
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.pop("PREFECT_API_URL", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts out ignoring it.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -15,7 +15,12 @@ class Api:
         self.url, self.http = url, httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def call(self, method, path, **body):
-        response = self.http.request(method, path, json=body or None).raise_for_status()
+        def served():
+            """The server answers 503 while its SQLite file is locked; Prefect's own client asks again too."""
+            response = self.http.request(method, path, json=body or None)
+            return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
+
+        response = until(served).raise_for_status()
         return response.json() if response.content else None
 
     def answers(self):
