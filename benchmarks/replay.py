@@ -15,14 +15,14 @@ _SIZES = {"batch_size": parse_bytes, "prefetch": lambda depth: depth + 1, "reade
 
 
 class Recording:
-    """A space for the search. A point's true rate is the mean of what was recorded for it."""
+    """A space for the search. A point's true rate is the median of what was recorded for it."""
 
     def __init__(self, path):
         self.saved = json.loads(path.read_text())
         self.points = {
             Point(*(own[name] for name in Point.__annotations__)): own for own in self.saved["points"]
         }
-        self.rates = {point: statistics.fmean(own["rates"]) for point, own in self.points.items()}
+        self.rates = {point: statistics.median(own["rates"]) for point, own in self.points.items()}
         self.ladders = {
             name: {
                 value: size(value)
@@ -30,7 +30,7 @@ class Recording:
             }
             for name, size in _SIZES.items()
         }
-        repeats = [list(map(math.log, own["rates"])) for own in self.points.values() if len(own["rates"]) > 1]
+        repeats = [list(map(math.log, own["rates"])) for own in self.points.values() if all(own["rates"])]
         self.noise = math.sqrt(statistics.fmean(map(statistics.variance, repeats)))
         self.listed = [min(self.points, key=self._distance_from_the_rule_of_thumb)]
 

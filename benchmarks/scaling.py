@@ -101,7 +101,7 @@ def timed(workload, store, out, **settings):
     return time.perf_counter() - start, result
 
 
-def efficiency(folder, counts, seconds):
+def efficiency(folder, counts, seconds, repeats=1):
     """By worker count: the efficiency of the whole call, and of the time from the first batch to the last."""
     store, parts = folder / "values.zarr", 96
     block = np.random.default_rng(0).random((1, 2**15))
@@ -111,16 +111,18 @@ def efficiency(folder, counts, seconds):
     probe = timed(Sines(rounds=20), store, folder / "out", **settings)[1].card["stages"]["compute"]["seconds"]
     workload, rows = Sines(rounds=max(round(20 * seconds / probe), 1)), {}
     expected = parts * workload.compute({"x": block})["total"]
-    print("workers  whole call  efficiency  streaming  efficiency")
-    for count in (1, *counts):
+    timings = {count: [] for count in (1, *counts)}
+    for count in [*timings] * repeats:  # In turns, so that a drift of the machine meets all counts alike.
         whole, result = timed(workload, store, folder / "out", workers=count, **settings)
         np.testing.assert_allclose(result.table()["total"][0].as_py(), expected, rtol=1e-10)
-        streaming = max(worker["active_seconds"] for worker in result.card["workers"])
-        if count == 1:
-            alone = whole, streaming
-        rows[count] = alone[0] / count / whole, alone[1] / count / streaming
+        timings[count].append((whole, max(worker["active_seconds"] for worker in result.card["workers"])))
+    medians = {count: np.median(own, axis=0) for count, own in timings.items()}
+    print("workers  whole call  efficiency  streaming  efficiency  each whole call")
+    for count, (whole, streaming) in medians.items():
+        rows[count] = tuple(medians[1] / count / medians[count])
+        each = ", ".join(f"{seconds:.1f}" for seconds, _ in timings[count])
         print(
-            f"{count:7}  {whole:8.2f} s  {rows[count][0]:10.0%}  {streaming:7.2f} s  {rows[count][1]:10.0%}"
+            f"{count:7}  {whole:8.2f} s  {rows[count][0]:10.0%}  {streaming:7.2f} s  {rows[count][1]:10.0%}  {each}"
         )
     return rows
 
@@ -192,7 +194,7 @@ def main():
     print(f"{machine.name}, {machine.cores} cores")
     with tempfile.TemporaryDirectory() as folder:
         if options.what == "efficiency":
-            efficiency(Path(folder), options.workers, options.seconds)
+            efficiency(Path(folder), options.workers, options.seconds, options.repeats)
         elif options.what == "overhead":
             overhead(Path(folder), max(options.workers), options.parts)
         else:

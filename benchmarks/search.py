@@ -30,13 +30,13 @@ from headrace.tuning.trials import Point
 from headrace.units import exact_bytes, format_rate, parse_bytes
 
 SHARE_OF_THE_GRID = 0.2
-_RETIMED, _RETIMINGS = 5, 2
 JOBS = {
     "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 3, 7, 11), (4, 8, 14, 20)),
     "read": (BoundJob("stats", "coordinates-raw"), (256, 64, 32, 16), (1, 3, 7, 11), (6, 10, 14, 20)),
     "compute": (BoundJob(Churn(), "coordinates-raw"), (512, 128, 32, 16), (0, 1, 3, 7), (2, 4, 8, 14)),
 }
 """Each job, and its grid: batches to the store, prefetch depths, readers."""
+CPU_GRID = (64, 32, 16, 8), (0, 1, 2, 4), (1, 2, 3, 4)
 
 
 @contextmanager
@@ -58,10 +58,11 @@ def open_bench(job, options, budget_seconds):
 
 
 def record(name, options):
-    """Every trial's output is checked against the first's. The fastest points are timed again."""
-    job, shares, depths, readers = JOBS[name]
+    """Every trial's output is checked against the first's. The grid's time is that of its first pass."""
+    job, *grid = JOBS[name]
     with open_bench(job, options, math.inf) as bench:
         space, usual = bench.space, bench.space.rule_of_thumb({})
+        shares, depths, readers = CPU_GRID if space.machine.kind == "cpu" else grid
         sizes = [exact_bytes(options.size // share) for share in shares]
         points = [Point(*own, 1, usual.decode) for own in itertools.product(sizes, depths, readers)]
         random.Random(0).shuffle(points)
@@ -69,8 +70,8 @@ def record(name, options):
         points = sorted(points[: options.points], key=lambda point: -space.unbounded(point).slab_bytes)
         trials = {point: [bench.run(point, "search", "", options.seconds)] for point in points}
         grid_seconds = bench.clock.spent_seconds
-        for _ in range(_RETIMINGS):
-            for point in sorted(points, key=lambda point: -_mean_rate(trials[point]))[:_RETIMED]:
+        for number in range(1, options.passes):
+            for point in random.Random(number).sample(points, len(points)):
                 trials[point].append(bench.run(point, "repeat", "", options.seconds))
     return {
         "job": f"{getattr(job.workload, 'name', job.workload)} on generated {job.kind}, {exact_bytes(options.size)}",
@@ -84,8 +85,8 @@ def record(name, options):
     }
 
 
-def _mean_rate(trials):
-    return statistics.fmean(trial.bytes_per_second or 0 for trial in trials)
+def _median_rate(trials):
+    return statistics.median(trial.bytes_per_second or 0 for trial in trials)
 
 
 def _recorded(point, trials):
@@ -136,7 +137,7 @@ def live(name, options):
         trials = {point: [] for point in (chosen, *rivals)}
         for point in [*trials] * options.rounds:
             trials[point].append(bench.run(point, "repeat", "", options.seconds))
-    rate, best = _mean_rate(trials[chosen]), max(_mean_rate(trials[point]) for point in rivals)
+    rate, best = _median_rate(trials[chosen]), max(_median_rate(trials[point]) for point in rivals)
     print(
         f"{name} on {bench.space.machine.name}: {count} trials in {spent / grid_seconds:.0%} of the grid's time"
     )
@@ -164,6 +165,7 @@ def main(arguments=None):
     parser.add_argument("--size", type=parse_bytes, default="4GiB")
     parser.add_argument("--seconds", type=float, default=0.1, help="length of a trial")
     parser.add_argument("--points", type=int, help="record only this many")
+    parser.add_argument("--passes", type=int, default=3, help="timings of each point; at least 2")
     parser.add_argument("--stores", type=Path, help="where to make the stores")
     parser.add_argument("--seeds", type=int, default=200, help="replays of each method")
     parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")

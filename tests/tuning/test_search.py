@@ -124,11 +124,9 @@ def test_a_replayed_search_keeps_to_its_time_and_picks_a_point_that_it_timed(pat
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
-def test_a_fifth_of_a_recorded_grids_time_comes_within_five_percent_of_its_best(path):
+def test_a_replayed_search_nears_the_best_or_under_heavy_noise_holds_its_start(path):
     recording = replay.Recording(path)
-    if recording.noise > 0.1:
-        pytest.skip(
-            f"repeats differ by {recording.noise:.0%}, so the recording does not show which point is best"
-        )
+    goal = 1 if recording.noise <= 0.1 else recording.share_of_the_best(recording.listed[0])
+    reached = statistics.fmean(replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 100))
     assert len(recording.points) >= 60
-    assert statistics.fmean(replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 100)) >= 0.95
+    assert reached >= 0.95 * goal
