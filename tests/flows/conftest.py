@@ -65,7 +65,9 @@ _STARTED = {"start_time": {"is_null_": False}}
 def api(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("server"), free_port()
     command = "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"
-    with started(*command, log=home / "log", PREFECT_HOME=home) as process:
+    # A busy server can miss a new schedule until its next full round, by default a minute later.
+    rounds = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10}
+    with started(*command, log=home / "log", PREFECT_HOME=home, **rounds) as process:
         records = Api(f"http://127.0.0.1:{port}/api")
         until(records.answers, process)
         yield records

@@ -1,8 +1,9 @@
 """Remote reads and the cache, against a web server on loopback that misbehaves on request."""
 
 import hashlib
-import multiprocessing
 import re
+import subprocess
+import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import CancelledError
@@ -326,20 +327,27 @@ def test_the_cache_keeps_to_its_size_and_drops_only_its_own_oldest_files(tmp_pat
     assert note.exists()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+CHURN = """
+import random, sys
+from headrace.storage.cache import ChunkCache
+
+cache = ChunkCache(sys.argv[1])
+print(flush=True)
+sys.stdin.read()
+for offset in random.Random(sys.argv[2]).choices(range(20), k=300):
+    data = bytes([offset]) * 20_000
+    assert cache.get("array", "key", 2, offset) in (None, data)
+    cache.put("array", "key", 2, offset, data)
+"""
+
+
 def test_processes_that_share_a_cache_get_whole_entries_or_none(tmp_path, monkeypatch):
     monkeypatch.setenv("HEADRACE_CACHE_SIZE", "256KiB")
-
-    def churn():
-        cache = ChunkCache(tmp_path)
-        for offset in np.random.default_rng().integers(0, 20, 300).tolist():
-            data = bytes([offset]) * 20_000
-            assert cache.get("array", "key", 2, offset) in (None, data)
-            cache.put("array", "key", 2, offset, data)
-
-    processes = [multiprocessing.get_context("fork").Process(target=churn) for _ in range(3)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", CHURN, tmp_path, seed], **pipes) for seed in "123"]
     for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0, 0, 0]
+        with process.stdout:
+            process.stdout.readline()
+    for process in processes:  # All are ready, so they start together.
+        process.stdin.close()
+    assert [process.wait() for process in processes] == [0, 0, 0]
