@@ -13,7 +13,7 @@ from headrace.cli.flags import parse_params
 from headrace.jobfile import Options
 from headrace.units import GiB
 from support import ROOT
-from support.commands import PARTS, PATIENCE_SECONDS, ROW_BY_ROW, python, started, until
+from support.commands import PARTS, PATIENCE_SECONDS, python
 
 
 def test_json_is_all_that_reaches_standard_output(cli, job):
@@ -95,10 +95,7 @@ def test_a_finished_run_can_be_verified_and_reported_again(cli, job):
 @pytest.mark.timeout(PATIENCE_SECONDS)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_a_signal_gives_status_130_and_a_run_that_resumes(cli, job, tmp_path, number):
-    job.gate.touch()
-    code = "import signal, headrace.cli; signal.signal(2, signal.default_int_handler); headrace.cli.main()"
-    with started("-c", code, "run", job.file, *ROW_BY_ROW, "--direct", log=tmp_path / "log") as process:
-        until(job.is_half_done, process)
+    with job.half_done("--direct", log=tmp_path / "log") as process:
         process.send_signal(number)
         assert process.wait(PATIENCE_SECONDS) == 130
     assert (tmp_path / "log").read_text().endswith("Interrupted. Run the same command again to resume.\n")

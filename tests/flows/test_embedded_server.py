@@ -10,7 +10,7 @@ import pytest
 
 from support import ROOT
 from support.clusters import alive
-from support.commands import PARTS, PATIENCE_SECONDS, ROW_BY_ROW, free_port, python, started, until
+from support.commands import PARTS, PATIENCE_SECONDS, free_port, python, started, until
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE_SECONDS)
 
@@ -39,11 +39,7 @@ def last_flow(home):
 def test_a_killed_command_takes_its_server_along_and_the_script_resumes_with_all_recorded(
     home, job, tmp_path
 ):
-    job.gate.touch()
-    with started(
-        "-m", "headrace", "run", job.file, *ROW_BY_ROW, log=tmp_path / "log", PREFECT_HOME=home
-    ) as process:
-        until(job.is_half_done, process)
+    with job.half_done(log=tmp_path / "log", PREFECT_HOME=home) as process:
         children = process.children(recursive=True)
         process.kill()
     assert children
@@ -62,11 +58,7 @@ def test_a_killed_command_takes_its_server_along_and_the_script_resumes_with_all
 
 @pytest.mark.slow
 def test_sigterm_is_recorded_and_leaves_no_process(home, job, tmp_path):
-    job.gate.touch()
-    with started(
-        "-m", "headrace", "run", job.file, *ROW_BY_ROW, log=tmp_path / "log", PREFECT_HOME=home
-    ) as process:
-        until(job.is_half_done, process)
+    with job.half_done(log=tmp_path / "log", PREFECT_HOME=home) as process:
         children = process.children(recursive=True)
         process.terminate()
         assert process.wait(PATIENCE_SECONDS) == 130

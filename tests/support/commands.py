@@ -87,6 +87,14 @@ class JobFolder:
     def is_half_done(self):
         return len(list(self.out.glob(".headrace/parts/*/[0-9]*"))) >= PARTS // 2
 
+    @contextlib.contextmanager
+    def half_done(self, *flags, **options):
+        """The process of a `headrace run` that has reached the gate."""
+        self.gate.touch()
+        with started("-m", "headrace", "run", self.file, *ROW_BY_ROW, *flags, **options) as process:
+            until(self.is_half_done, process)
+            yield process
+
     def assert_right(self, out=None, factor=1):
         assert self.card(out)["status"] == "complete"
         table = pyarrow.parquet.read_table((out or self.out) / "totals.parquet")
