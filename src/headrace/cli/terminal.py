@@ -49,9 +49,8 @@ def print_markdown(text: str) -> None:
     start = 0
     for block in _FENCED.finditer(text):
         console().print(Markdown(text[start : block.start()], hyperlinks=False))
-        print(
-            f"\n{block['code']}\n"
-        )  # The terminal wraps it; a line break inside a command would spoil pasting.
+        # The terminal wraps it; a line break inside a command would spoil pasting.
+        print(f"\n{block['code']}\n")
         start = block.end()
     console().print(Markdown(text[start:], hyperlinks=False))
 

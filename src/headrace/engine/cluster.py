@@ -137,9 +137,8 @@ class Cluster:
             starting = client(
                 address, asynchronous=True, set_as_default=False, timeout=seconds, security=security
             )
-            self.client = (
-                starting if isinstance(starting, distributed.Client) else None
-            )  # To close it if it fails.
+            if isinstance(starting, distributed.Client):
+                self.client = starting  # To close it if it fails.
             self.client = await starting
             self.client.scheduler_comm.interval = _SEND_SECONDS
         except (OSError, ValueError, TypeError, KeyError, ImportError) as error:

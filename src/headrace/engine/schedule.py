@@ -98,9 +98,8 @@ class Scheduler:
         size, prefetch = _RULE_OF_THUMB["cpu" if on_cpu else decode]
         prefetch = settings.prefetch if settings.prefetch is not None else prefetch or cores
         batch = self._asked(settings.batch_size) if settings.batch_size else self._usual(size, prefetch + 1)
-        if (
-            decode == "device" and settings.prefetch is None
-        ):  # Smaller batches, but as many streams in flight.
+        if decode == "device" and settings.prefetch is None:
+            # Smaller batches, but as many streams in flight.
             prefetch = min(max(size * (prefetch + 1) // self.coverage.bytes(batch) - 1, prefetch), 11)
         decodes = decode == "host" and any(form.compressed for form in self.formats.values())
         # Work for every reader twice over, and no more pinning than the job is worth.

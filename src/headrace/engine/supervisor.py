@@ -1,7 +1,7 @@
 """A local cluster, kept in a process of its own.
 
 That process is a fresh interpreter, so the caller's script is never imported again and needs no `__main__`
-guard. It has a session of its own, so Ctrl-C reaches only the caller. It ends itself and every worker as soon
+guard. It leads its own process group, so Ctrl-C reaches only the caller. It ends itself and every worker as soon
 as its line to the caller closes, which also happens when the caller is killed.
 """
 

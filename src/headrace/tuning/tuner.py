@@ -93,8 +93,8 @@ class _Tuner:
         most_in_flight_bytes = {
             route: rate * most_seconds / (WAVES + 1)
             for route, rate in self._likely_rates.items()
-            if rate * most_seconds
-            < 2 * input_bytes(space.step)  # No trial costs more than two laps of the job.
+            # No trial costs more than two laps of the job.
+            if rate * most_seconds < 2 * input_bytes(space.step)
         }
         space = StepSpace(space.step, space.machine, space.settings, space.lists, most_in_flight_bytes)
         seconds, earlier = trial_seconds(budget_seconds, listed), self.journal.earlier_trials
