@@ -11,6 +11,7 @@ services:
     command: prefect server start --host 0.0.0.0
     environment:
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL: PT0S # A replayed cancellation would end the run's retry.
     ports:
       - "127.0.0.1:4200:4200" # The server asks for no password.
     volumes:

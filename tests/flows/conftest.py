@@ -65,9 +65,13 @@ _STARTED = {"start_time": {"is_null_": False}}
 def api(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("server"), free_port()
     command = "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"
-    # A busy server can miss a new schedule until its next full round, by default a minute later.
-    rounds = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10}
-    with started(*command, log=home / "log", PREFECT_HOME=home, **rounds) as process:
+    settings = {
+        # A busy server can miss a new schedule until its next full round, by default a minute later.
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10,
+        # As in the recipes: a replayed cancellation would end the run's retry.
+        "PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL": "PT0S",
+    }
+    with started(*command, log=home / "log", PREFECT_HOME=home, **settings) as process:
         records = Api(f"http://127.0.0.1:{port}/api")
         until(records.answers, process)
         yield records
