@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 from scipy import stats
 
+from headrace.workloads.ecology.theil_sen import fit_rows
 from support.rasters import after, close, cube, noise
 
 NAMES = ("slope", "intercept", "tau", "z", "p", "s", "n")
@@ -60,6 +61,18 @@ def test_series_of_any_length_and_shape_match_scipy(maps, write, dates):
     kinds = [gappy, np.rint(rough), rough / 100 - days[:, None] / 100, rough > 1, np.exp(5 * rough)]
     values = np.stack(kinds, axis=1).astype(np.float32)
     check(maps("trend", write(cube(values, after(days)), time=50, y=3)), values, days)
+
+
+@pytest.mark.parametrize("dates", [90, 92])  # An odd and an even number of pairs.
+def test_the_slope_is_exactly_the_median_however_the_slopes_bunch(dates):
+    rng, years = np.random.default_rng(dates), np.arange(dates) / 8
+    levels = rng.integers(0, rng.integers(2, 200, (2000, 1)), (2000, dates))
+    jitter = rng.normal(size=levels.shape) * 10.0 ** rng.integers(-7, 1, (2000, 1))
+    series, (late, early) = np.float32(levels + jitter), np.tril_indices(dates, -1)
+    slopes = (series[:, late] - series[:, early]) / np.float32(years[late] - years[early])
+    np.testing.assert_array_equal(
+        fit_rows(series, years, 1.0, 0.0)[:, 0], np.median(np.float64(slopes), axis=1)
+    )
 
 
 def test_float64_values_keep_their_digits(maps, write):

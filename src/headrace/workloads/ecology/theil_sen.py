@@ -55,11 +55,13 @@ def _mann_kendall(values: Floats, direction: int) -> tuple[float, float, float, 
     n, score, ties = len(values), 0, 0
     if n < 2:
         return math.nan, math.nan, math.nan, math.nan
+    earlier = np.full(n + VECTOR, np.nan, values.dtype)  # NaN counts for nothing, so rows are whole vectors.
     for i in range(n):
-        rises, equal, late = 0, 0, values[i]
-        for j in range(i):
-            rises += late > values[j]
-            equal += late == values[j]
+        rises, equal, late = np.int32(0), np.int32(0), values[i]
+        for j in range(-(-i // VECTOR) * VECTOR):
+            rises = np.int32(rises + (late > earlier[j]))
+            equal = np.int32(equal + (late == earlier[j]))
+        earlier[i] = late
         score += direction * (2 * rises + equal - i)
         ties += 6 * equal * (equal + 2)  # what one more member adds to t(t-1)(2t+5) for a group of `equal`
     variance = (n * (n - 1.0) * (2 * n + 5) - ties) / 18
@@ -76,8 +78,8 @@ def _line(values: Floats, times: Floats) -> tuple[float, float]:
         pairs += earlier
     if not pairs:
         return math.nan, math.nan
-    slope = _median_slope(values, times, pairs)
-    middle = 0.5 * _ranked(values, (n - 1) // 2) + 0.5 * _ranked(values, n // 2)
+    slope = _median_slope(values, times, pairs) + 0.0  # The sample's zeros may be negative.
+    middle = _middle(values, (n - 1) // 2, n // 2, -np.inf, np.inf)
     return slope, middle - slope * (times[(n - 1) // 2] + times[n // 2]) / 2
 
 
@@ -95,10 +97,8 @@ def _median_slope(values: Floats, times: Floats, pairs: int) -> float:
         room = int(pairs * min(1.0, 3 * margin / (len(sample) + 1)))
         below, up_to_low, up_to_high, inside = _between(values, times, low, high, room)
         if below <= first and last < up_to_high:
-            total = 0.0
-            for rank in (first - up_to_low, last - up_to_low):
-                total += 0.5 * (low if rank < 0 else high if rank >= len(inside) else _ranked(inside, rank))
-            return total
+            inside, skipped = _near(inside, first - up_to_low, low, high)
+            return _middle(inside, first - up_to_low - skipped, last - up_to_low - skipped, low, high)
         if margin > len(sample):
             return math.nan  # the differences overflowed
         margin *= 3
@@ -178,6 +178,33 @@ def _keep(slopes: Floats, low: Any, high: Any, inside: Floats) -> int:
             kept += 1
             bits &= bits - np.uint64(1)
     return kept
+
+
+@compiled
+def _near(slopes: Floats, rank: int, low: Any, high: Any) -> tuple[Floats, int]:
+    """Fewer slopes that still hold `rank` and the next, and how many smaller ones were left out.
+
+    Slopes in a narrow bracket are spread almost evenly, which says where to look. If they are not, all are kept.
+    """
+    if len(slopes) < UNSAMPLED_PAIRS:
+        return slopes, 0
+    step, reach = (high - low) / len(slopes), 1.5 * math.sqrt(len(slopes))
+    start = slopes.dtype.type(low + (rank - reach) * step)
+    stop = slopes.dtype.type(low + (rank + reach) * step)
+    near = np.empty_like(slopes)
+    skipped, kept = _counts(slopes, start, stop)[1], _keep(slopes, start, stop, near)
+    return (near[:kept], skipped) if skipped <= rank < skipped + kept - 1 else (slopes, 0)
+
+
+@compiled
+def _middle(values: Floats, first: int, last: int, low: float, high: float) -> float:
+    """The mean of two equal or neighbouring ranks. A rank before the values is `low`, and one after is `high`."""
+    lower = low if first < 0 else high if first >= len(values) else _ranked(values, first)
+    upper = low if last < 0 else lower if last == first else high
+    if last > first and last >= 0:
+        for i in range(last, len(values)):
+            upper = min(upper, values[i])
+    return 0.5 * lower + 0.5 * upper
 
 
 @compiled
