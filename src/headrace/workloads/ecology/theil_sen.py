@@ -62,8 +62,8 @@ def _mann_kendall(values: Floats, direction: int) -> tuple[float, float, float, 
             rises = np.int32(rises + (late > earlier[j]))
             equal = np.int32(equal + (late == earlier[j]))
         earlier[i] = late
-        score += direction * (2 * rises + equal - i)
-        ties += 6 * equal * (equal + 2)  # what one more member adds to t(t-1)(2t+5) for a group of `equal`
+        score += direction * int(2 * rises + equal - i)
+        ties += int(6 * equal * (equal + 2))  # what one more adds to t(t-1)(2t+5) for a group of `equal`
     variance = (n * (n - 1.0) * (2 * n + 5) - ties) / 18
     z = (score - math.copysign(1, score)) / math.sqrt(variance) if score else 0.0
     return score / (n * (n - 1) / 2), z, math.erfc(abs(z) / math.sqrt(2)), float(score)
