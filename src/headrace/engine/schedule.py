@@ -12,7 +12,7 @@ from headrace.engine.passes import Pass
 from headrace.errors import BudgetError
 from headrace.outputs import Rows, Tiles
 from headrace.settings import TUNED, Route, Settings
-from headrace.storage.reader import ChunkFormat
+from headrace.storage.reader import STEP_BYTES, ChunkFormat
 from headrace.units import GiB, KiB, MiB, format_bytes, parse_bytes
 
 SLAB_BYTES = 64 * MiB
@@ -22,7 +22,6 @@ _RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
 _STREAMS_PER_READER = 8  # A GPU decodes one stream about this many times slower than a core does.
 _BLOSC_BLOCK_BYTES = 256 * KiB
-_BOUNCE_BYTES = 512 * KiB  # What a reader passes bytes through on their way to a slab.
 _PARTS_HELD = 3
 
 
@@ -157,7 +156,7 @@ class Scheduler:
         if self.budget.device_bytes:
             slab = max(schedule.group_chunks(form) * form.encoded_bytes for form in forms)
             host += schedule.slabs * slab + (lanes + writers) * download_slab_bytes(schedule)
-            host += schedule.readers * _BOUNCE_BYTES
+            host += schedule.readers * STEP_BYTES
             in_lanes += writers * max(objects, default=0)
         return replace(
             schedule,

@@ -6,8 +6,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.units import KiB
+
 Bytes = NDArray[np.uint8]
 Table = NDArray[np.int64]
+
+STEP_BYTES = 512 * KiB
+"""A reader passes this much at a time on to a slab, so that a checksum or a copy finds it in the L2 cache."""
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,10 @@ from headrace.pieces import PIECE_COLUMNS, PLAIN, SHUFFLE_COLUMNS
 from headrace.storage.layout import Layout
 from headrace.storage.native import frames, groups, streaming, symbols
 from headrace.storage.native.job import ALIGNMENT, CODECS, JOB, LEFT, LENGTH, ROW, TAG_WORDS, WANT_COLUMNS
-from headrace.storage.reader import Bytes, ChunkFormat, Fetched, Table
+from headrace.storage.reader import STEP_BYTES, Bytes, ChunkFormat, Fetched, Table
 from headrace.units import KiB, MiB
 
 RUN_BYTES = MiB
-STEP_BYTES = 512 * KiB
-"""So that a checksum or a copy finds what was read still in the processor's L2 cache."""
 KEPT_INDEX_BYTES = 256 * KiB
 SMALLEST_PIECE_BYTES = 2 * KiB
 """On average. Blosc streams shorter than this are not worth a device's while."""
