@@ -199,9 +199,9 @@ def _near(slopes: Floats, rank: int, low: Any, high: Any) -> tuple[Floats, int]:
 @compiled
 def _middle(values: Floats, first: int, last: int, low: float, high: float) -> float:
     """The mean of two equal or neighbouring ranks. A rank before the values is `low`, and one after is `high`."""
-    lower = low if first < 0 else high if first >= len(values) else _ranked(values, first)
-    upper = low if last < 0 else lower if last == first else high
+    lower = upper = low if first < 0 else high if first >= len(values) else _ranked(values, first)
     if last > first and last >= 0:
+        upper = high
         for i in range(last, len(values)):
             upper = min(upper, values[i])
     return 0.5 * lower + 0.5 * upper
