@@ -61,8 +61,8 @@ class CudaSource:
         grid, block = (size if isinstance(size, tuple) else (size,) for size in (grid, block))
         if 0 in grid:
             return
-        kernel = _compiled(self, name, macros)
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
+        kernel, static_bytes = _compiled(self, name, macros)
+        if static_bytes + shared_bytes > _DEFAULT_SHARED_BYTES:
             with _lock:
                 if kernel.max_dynamic_shared_size_bytes < shared_bytes:
                     kernel.max_dynamic_shared_size_bytes = shared_bytes
@@ -70,10 +70,11 @@ class CudaSource:
 
 
 _lock = threading.Lock()
-_kernels: dict[tuple[Any, ...], Any] = {}
+_kernels: dict[tuple[Any, ...], tuple[Any, int]] = {}
 
 
-def _compiled(source: CudaSource, name: str, macros: dict[str, object]) -> Any:
+def _compiled(source: CudaSource, name: str, macros: dict[str, object]) -> tuple[Any, int]:
+    """The kernel, and the shared memory that it declares itself."""
     key = (source.path, name, *sorted(macros.items()))
     if key not in _kernels:
         import cupy
@@ -82,7 +83,7 @@ def _compiled(source: CudaSource, name: str, macros: dict[str, object]) -> Any:
             if key not in _kernels:
                 kernel = cupy.RawKernel(source.text(**macros), name, options=OPTIONS)
                 kernel.compile()
-                _kernels[key] = kernel
+                _kernels[key] = kernel, kernel.shared_size_bytes
     return _kernels[key]
 
 
