@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import math
+import os
 import random
 import statistics
 import tempfile
@@ -42,6 +43,7 @@ CPU_GRID = (64, 32, 16, 8), (0, 1, 2, 4), (1, 2, 3, 4)
 @contextmanager
 def open_bench(job, options, budget_seconds):
     store = job.store(options.stores, options.size)
+    os.sync()  # The store's own write-back would slow the first trials.
     with tempfile.TemporaryDirectory() as out:
         sweep = make_sweep(
             make_job(job.workload, store, out, {}, {"device": options.device}), {}, 1, None, False
@@ -126,14 +128,14 @@ def replay(name, options):
 
 
 def live(name, options):
-    """The search is free to leave the grid. Its choice and the grid's best two are then timed in turns."""
+    """The search is free to leave the grid. Its choice and the grid's best three are then timed in turns."""
     recording = Recording(options.folder / f"{name}.json")
     grid_seconds, options.seconds = recording.saved["grid_seconds"], recording.saved["trial_seconds"]
     with open_bench(JOBS[name][0], options, SHARE_OF_THE_GRID * grid_seconds) as bench:
         bench.later_shares = (0, 0)
         chosen = search(bench.space, bench).best
         spent, count, bench.clock.budget_seconds = bench.clock.spent_seconds, len(bench.trials), math.inf
-        rivals = sorted(recording.rates, key=recording.rates.get)[-2:]
+        rivals = sorted(recording.rates, key=recording.rates.get)[-3:]
         trials = {point: [] for point in (chosen, *rivals)}
         for point in [*trials] * options.rounds:
             trials[point].append(bench.run(point, "repeat", "", options.seconds))
@@ -162,18 +164,18 @@ def main(arguments=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--size", type=parse_bytes, default="4GiB")
+    parser.add_argument("--size", type=parse_bytes, default="8GiB")
     parser.add_argument("--seconds", type=float, default=0.1, help="length of a trial")
     parser.add_argument("--points", type=int, help="record only this many")
     parser.add_argument("--passes", type=int, default=3, help="timings of each point; at least 2")
-    parser.add_argument("--stores", type=Path, help="where to make the stores")
+    parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the stores")
     parser.add_argument("--seeds", type=int, default=200, help="replays of each method")
     parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")
     parser.add_argument("--verbose", action="store_true", help="list the live trials")
     options = parser.parse_args(arguments)
     options.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=options.stores) as stores:
-        options.stores = Path(stores)
+    with tempfile.TemporaryDirectory() as stores:
+        options.stores = options.stores or Path(stores)
         for mode, name in itertools.product(options.mode.split("+"), options.jobs):
             MODES[mode](name, options)
 

@@ -27,8 +27,7 @@ def examine(name, options, folder):
     """The sweep's card, and the cards of whole runs with its settings. The last run's results are verified."""
     job, smaller = JOBS[name]
     store = job.store(options.stores or folder, options.size // smaller)
-    if not options.stores:
-        os.sync()  # The store's own write-back would slow every commit.
+    os.sync()  # The store's own write-back would slow every commit.
     tuning = headrace.tune(
         job.workload, store, folder / name, budget=options.budget, device=options.device, **job.settings
     )
