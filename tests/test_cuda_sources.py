@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 
 import headrace
-from headrace.kernels import CudaSource
+from headrace.kernels import CudaSource, c_type
+from headrace.workloads.general import stats
 from support import ROOT
 from support.nvrtc import compile_cuda
 
@@ -14,6 +16,12 @@ SOURCES = sorted([*Path(headrace.__file__).parent.rglob("*.cu"), *(ROOT / "examp
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
 def test_every_cuda_source_compiles_without_errors(path, architecture):
     assert "error" not in compile_cuda(CudaSource(path), architecture)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "f4", "f8"])
+def test_stats_keeps_its_values_out_of_local_memory(dtype):
+    log = compile_cuda(stats.SOURCE, extra=["--ptxas-options=-v"], VALUE=c_type(dtype))
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0", "0"]
 
 
 def test_a_broken_source_fails_to_compile(tmp_path):

@@ -167,6 +167,17 @@ def test_stats_keep_their_precision_far_from_zero_and_over_many_blocks(tmp_path,
     assert row["std"] == pytest.approx((values - values.min()).astype("f8").std(), rel=1e-9)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2"])
+@pytest.mark.parametrize("low_share", [0.001, 0.5, 0.999])
+def test_stats_of_narrow_integers_at_the_ends_of_their_range(tmp_path, device, dtype, low_share):
+    ends = np.iinfo(dtype)
+    values = np.where(np.random.default_rng(0).random(300_007) < low_share, ends.min, ends.max).astype(dtype)
+    write_array(tmp_path / "in.zarr", values, (150_000,))
+    (row,) = headrace.run("stats", tmp_path / "in.zarr", tmp_path / "out", device=device).table().to_pylist()
+    assert (row["sum"], row["min"], row["max"]) == (values.sum(dtype="f8"), ends.min, ends.max)
+    assert row["std"] == pytest.approx(values.std(dtype="f8"), rel=1e-9)
+
+
 def test_stats_of_nothing_but_nan_count_it(tmp_path, device):
     write_array(tmp_path / "in.zarr", np.full((5, 5), np.nan), (2, 2))
     (row,) = (

@@ -1,14 +1,16 @@
 // Count, sum, squared deviations and range, in float64, NaN left out.
 //
-// A block of 256 threads takes 64 KiB, 16 bytes at a time. It holds them in registers and goes over them twice,
-// the second time about their own mean, so nothing cancels. One block then combines the blocks' rows, in a
-// fixed order. Bytes moved: the input, once.
+// A block of 256 threads takes 64 KiB, 16 bytes at a time. It goes over them twice, the second time about their
+// own mean, so nothing cancels; 8- and 16-bit integers need one pass, since their squares add up exactly. One
+// block then combines the blocks' rows, in a fixed order. Bytes moved: the input, and again mostly from cache.
+// Holding the values in registers instead would leave no room beside nvCOMP's blocks.
 
 #ifndef VALUE
 #define VALUE float
 #endif
 
 constexpr int THREADS = 256, LOADS = 16, PER_LOAD = 16 / sizeof(VALUE);
+constexpr bool NARROW = sizeof(VALUE) <= 2;
 struct __align__(16) Load { VALUE values[PER_LOAD]; };
 struct Row { double count, sum, m2, low, high; };
 
@@ -36,13 +38,15 @@ __device__ Row over_block(Row own) {
 }
 
 // Calls `visit` with each of this thread's values that is not NaN. Only the last block has a ragged end.
-template <typename Visit> __device__ void each(const VALUE* values, long long size, const Load* held, Visit visit) {
+template <typename Visit> __device__ void each(const VALUE* values, long long size, Visit visit) {
     if (size >= THREADS * LOADS * PER_LOAD) {
-#pragma unroll
-        for (int i = 0; i < LOADS; i++)
+#pragma unroll 4
+        for (int i = 0; i < LOADS; i++) {
+            const Load load = ((const Load*)values)[i * THREADS + threadIdx.x];
 #pragma unroll
             for (int j = 0; j < PER_LOAD; j++)
-                if (held[i].values[j] == held[i].values[j]) visit(held[i].values[j]);
+                if (load.values[j] == load.values[j]) visit(load.values[j]);
+        }
     } else {
         for (long long i = threadIdx.x; i < size; i += THREADS)
             if (values[i] == values[i]) visit(values[i]);
@@ -52,28 +56,32 @@ template <typename Visit> __device__ void each(const VALUE* values, long long si
 extern "C" __global__ __launch_bounds__(THREADS) void summarise(const VALUE* values, long long size, Row* rows) {
     const long long first = (long long)blockIdx.x * THREADS * LOADS * PER_LOAD;
     values += first, size -= first;
-    Load held[LOADS];
-    if (size >= THREADS * LOADS * PER_LOAD) {
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) held[i] = ((const Load*)values)[i * THREADS + threadIdx.x];
-    }
-    int count = 0;
+    int count = 0, narrow_sum = 0;
+    long long squares = 0;
     double sum = 0, m2 = 0;
     VALUE low = 0, high = 0;
-    each(values, size, held, [&](VALUE value) {
+    each(values, size, [&](VALUE value) {
         low = !count || value < low ? value : low;
         high = !count || value > high ? value : high;
-        count++, sum += value;
+        count++;
+        if (NARROW) narrow_sum += value, squares += (unsigned)value * (unsigned)value;
+        else sum += value;
     });
-    Row row = over_block({(double)count, sum, 0, count ? low : not_a_number(), count ? high : not_a_number()});
-    const double mean = row.sum / row.count;
-    each(values, size, held, [&](VALUE value) { m2 += (value - mean) * (value - mean); });
-    row.m2 = over_block(m2, Add());
+    Row row = over_block(
+        {(double)count, sum + narrow_sum, 0, count ? low : not_a_number(), count ? high : not_a_number()});
+    if (NARROW) {  // Both products stay below 2**62.
+        const long long n = row.count, total = row.sum;
+        row.m2 = (n * (long long)over_block(squares, Add()) - total * total) / row.count;
+    } else {
+        const double mean = row.sum / row.count;
+        each(values, size, [&](VALUE value) { m2 += (value - mean) * (value - mean); });
+        row.m2 = over_block(m2, Add());
+    }
     if (threadIdx.x == 0) rows[blockIdx.x] = row;
 }
 
 // `total` is a Row followed by the mean.
-extern "C" __global__ __launch_bounds__(1024) void combine(const Row* rows, long long size, double* total) {
+extern "C" __global__ __launch_bounds__(THREADS) void combine(const Row* rows, long long size, double* total) {
     Row row = {0, 0, 0, not_a_number(), not_a_number()};
     for (long long i = threadIdx.x; i < size; i += blockDim.x) {
         row.count += rows[i].count, row.sum += rows[i].sum;

@@ -61,7 +61,7 @@ class Stats(Workload):
         blocks = math.ceil(values.nbytes / _BYTES_PER_BLOCK)
         rows, total = xp.empty((blocks, 5)), xp.empty(6)
         SOURCE.launch("summarise", blocks, _BLOCK, (values, values.size, rows), VALUE=c_type(values.dtype))
-        SOURCE.launch("combine", 1, 1024, (rows, blocks, total), VALUE=c_type(values.dtype))
+        SOURCE.launch("combine", 1, _BLOCK, (rows, blocks, total), VALUE=c_type(values.dtype))
         return _outputs(total)
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
