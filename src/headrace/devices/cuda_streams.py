@@ -18,6 +18,7 @@ from headrace.workload import Array
 
 _NOT_READY = 600
 _CLOCK_LIFE_SECONDS = 30  # Event times are float32 milliseconds, so an old origin blurs them.
+_CLOCK_TRIES = 3
 
 
 @functools.cache
@@ -62,9 +63,15 @@ class Clock:
         return seconds + elapsed.value / 1e3
 
     def _new_origin(self) -> tuple[Any, float]:
-        event = self._stream.record(cupy.cuda.Event())
-        event.synchronize()
-        return event, time.perf_counter()
+        """The quickest of a few, since a thread that wakes late would shift every span after it."""
+        tries = []
+        for _ in range(_CLOCK_TRIES):
+            begun = time.perf_counter()
+            event = self._stream.record(cupy.cuda.Event())
+            event.synchronize()
+            ended = time.perf_counter()
+            tries.append((ended - begun, (event, ended)))
+        return min(tries, key=lambda own: own[0])[1]
 
 
 class _Event:
