@@ -9,13 +9,14 @@ from cupy.cuda import runtime
 
 from headrace.devices.cuda_decode import decode_on_device
 from headrace.devices.cuda_gather import gather_on_device
-from headrace.devices.cuda_streams import Clock, CudaStream
+from headrace.devices.cuda_streams import Background, Clock, CudaStream
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Slab, Stream
 from headrace.errors import DeviceFaultError, DeviceMemoryError
 from headrace.workload import Array
 
 _OUT_OF_MEMORY = 2  # The same number in the runtime and in the driver.
+_ABOVE_BACKGROUND = -1
 
 
 @contextmanager
@@ -43,11 +44,12 @@ class CudaDevice(Device):
         self.index, self.label = index, f"cuda:{index}"
         self._footprint: Hashable = None
         self._made: list[Stream] = []  # A borrower that dies in a reference cycle must not take one with it.
+        self._background = Background()
         with self.bound():
             self._clock = Clock()
 
     def new_stream(self) -> Stream:
-        stream = CudaStream(cupy.cuda.Stream(non_blocking=True), self._clock)
+        stream = CudaStream(cupy.cuda.Stream(non_blocking=True, priority=_ABOVE_BACKGROUND), self._clock)
         self._made.append(stream)
         return stream
 
@@ -73,7 +75,7 @@ class CudaDevice(Device):
         return gather_on_device(decoded, gather) if view is None else view
 
     def decode(self, encoded: Encoded, decoded: Array, scratch: Callable[[str, int], Array]) -> Array:
-        return decode_on_device(encoded, decoded, scratch)
+        return decode_on_device(encoded, decoded, scratch, self._background)
 
     @contextmanager
     def bound(self) -> Iterator[None]:

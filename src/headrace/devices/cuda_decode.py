@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cupy
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from headrace import pieces
 from headrace.devices import nvcomp
+from headrace.devices.cuda_streams import Background
 from headrace.devices.interface import Encoded
 from headrace.kernels import CudaSource
 from headrace.workload import Array
@@ -22,7 +24,7 @@ _COLUMNS = [pieces.SOURCE, pieces.SOURCE_BYTES, pieces.TARGET, pieces.TARGET_BYT
 Scratch = Callable[[str, int], Array]
 
 
-def decode_on_device(encoded: Encoded, decoded: Array, scratch: Scratch) -> Array:
+def decode_on_device(encoded: Encoded, decoded: Array, scratch: Scratch, background: Background) -> Array:
     shuffles = encoded.shuffles
     if shuffles is not None and not shuffles[:, pieces.MODE].any():
         shuffles = None
@@ -41,7 +43,7 @@ def decode_on_device(encoded: Encoded, decoded: Array, scratch: Scratch) -> Arra
         SOURCE.launch("copy_pieces", grid, _BLOCK, (table, len(rows)))
     for kind, own in ((pieces.ZSTD, slice(zstd, lz4)), (pieces.LZ4, slice(lz4, len(rows)))):
         if own.stop > own.start:
-            _decompress(kind, table[:, own], on_host[3, own], scratch, target, failed)
+            _decompress(kind, table[:, own], on_host[3, own], scratch, target, failed, background)
     if shuffles is not None:
         arguments = target, decoded, words[1 + on_host.size :], encoded.chunk_bytes
         SOURCE.launch("unshuffle", (len(shuffles), _blocks(encoded.chunk_bytes)), _BLOCK, arguments)
@@ -53,13 +55,21 @@ def _blocks(size: int) -> int:
 
 
 def _decompress(
-    kind: int, table: Array, sizes: NDArray[np.int64], scratch: Scratch, target: Array, failed: Array
+    kind: int,
+    table: Array,
+    sizes: NDArray[np.int64],
+    scratch: Scratch,
+    target: Array,
+    failed: Array,
+    background: Background,
 ) -> None:
     count, stream = len(sizes), cupy.cuda.get_current_stream().ptr
     needed = nvcomp.scratch_bytes(kind, count, int(sizes.max()), int(sizes.sum()), stream)
     work = scratch("nvcomp", max(needed, 1)).data.ptr, needed
     actual, statuses = cupy.empty(count, np.int64), cupy.empty(count, np.int32)
     addresses = [table.data.ptr + row * table.strides[0] for row in range(4)]
-    nvcomp.decompress(kind, count, addresses, work, actual.data.ptr, statuses.data.ptr, stream)
+    background.run(
+        partial(nvcomp.decompress, kind, count, addresses, work, actual.data.ptr, statuses.data.ptr)
+    )
     arguments = statuses, actual, addresses[2], addresses[3], count, target, failed
     SOURCE.launch("check_pieces", math.ceil(count / _BLOCK), _BLOCK, arguments)

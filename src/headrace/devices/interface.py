@@ -81,7 +81,10 @@ class Device(ABC):
         """Assemble a batch from whole chunks. The result may be a view of `decoded`."""
 
     def decode(self, encoded: Encoded, decoded: Array, scratch: Callable[[str, int], Array]) -> Array:
-        """Decompress; `scratch(name, bytes)` lends a buffer. Gives one int64: a failed piece's target, or -1."""
+        """Decompress, perhaps waiting for it. Gives one int64: a failed piece's target, or -1.
+
+        `scratch(name, bytes)` lends a buffer.
+        """
         raise NotImplementedError(f"{self.label} does not decode")
 
     def follow(self, stream: Stream, other: int) -> None:

@@ -1,7 +1,7 @@
 """Getting a batch's chunks onto the device, decoded.
 
 A *lane* carries one batch at a time, on its own thread, stream and buffers. It waits on the host for each
-stage before it starts the next, so stages overlap across lanes and no stream ever waits for another.
+stage before it starts the next, so stages overlap across lanes and no lane's stream waits for another's.
 """
 
 import functools
@@ -201,10 +201,10 @@ class Loader:
         begun, chunk_bytes = time.perf_counter(), fetch.reader.format.chunk_bytes
         decode = functools.partial(self._device.decode, _joined(fetch, groups), fetch.decoded, lane.buffer)
         start = lane.stream.mark()
-        verdict = lane.stream.launch(decode)
-        end = lane.stream.mark()
         lane.decoding_since = begun
         try:
+            verdict = lane.stream.launch(decode)
+            end = lane.stream.mark()
             end.wait()
         finally:
             lane.decoding_since = None

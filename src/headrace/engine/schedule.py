@@ -18,7 +18,7 @@ from headrace.units import GiB, KiB, MiB, format_bytes, parse_bytes
 SLAB_BYTES = 64 * MiB
 """Each slab costs half a millisecond of the GIL, so smaller ones cannot carry 30 GB/s."""
 _DECODING_SLAB_BYTES = 16 * MiB  # A core decodes this in 30 ms; more would leave others idle at the end.
-_RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB, 4)}
+_RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB, 5)}
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
 _STREAMS_PER_READER = 8  # A GPU decodes one stream about this many times slower than a core does.
 _BLOSC_BLOCK_BYTES = 256 * KiB
