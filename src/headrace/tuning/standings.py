@@ -34,6 +34,10 @@ class Standings:
     def rate(self, point: Point) -> float:
         return math.exp(statistics.fmean(self._logs[point]))
 
+    def typical_rate(self, point: Point) -> float:
+        """The median, which neither the lucky trial that made a point lead nor one disturbed trial decides."""
+        return math.exp(statistics.median(self._logs[point]))
+
     def count(self, point: Point) -> int:
         return len(self._logs.get(point, ()))
 

@@ -136,7 +136,7 @@ class _Tuner:
 
     def _examine(self, decision: Decision, lap: Lap) -> Card:
         """In the order of what a user would miss most, since the budget may end at any point."""
-        bench, best, rate = self.bench, decision.best, lap.bytes_per_second
+        bench, best, rate = self.bench, decision.best, decision.standings.typical_rate(decision.best)
         settings = self.sweep.job.settings.replace(**best.settings())
         with self.clock.paused():  # None of this is a trial, or shrinks with the budget.
             self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
@@ -159,7 +159,7 @@ class _Tuner:
             "command": run_command(replace(self.sweep.job, settings=settings)),
             "baseline": baseline and _rated(baseline.point, baseline.bytes_per_second),
             "speedup": rate / baseline.bytes_per_second if baseline and baseline.bytes_per_second else None,
-            "prediction": self._prediction(lap, more_seconds),
+            "prediction": self._prediction(lap, rate, more_seconds),
             "measured": describe_metrics([lap.metrics], lap.metrics.seconds),
             "diagnosis": advice.describe_diagnosis(self.examiner.found, rate, self.pilot.cache),
             "scaling": scaling,
@@ -182,8 +182,8 @@ class _Tuner:
             "untimed": decision.untimed,
         }
 
-    def _prediction(self, lap: Lap, more_seconds: float) -> Card:
-        seconds = lap.job_bytes / lap.bytes_per_second + more_seconds + self.pilot.staging_seconds
+    def _prediction(self, lap: Lap, rate: float, more_seconds: float) -> Card:
+        seconds = lap.job_bytes / rate + more_seconds + self.pilot.staging_seconds
         size, price = sum(map(input_bytes, self.prepared.steps)), self.sweep.price_per_hour
         return {
             "seconds": seconds,
@@ -191,7 +191,7 @@ class _Tuner:
             "bytes_per_second": size / seconds,
             "price_per_hour": price,
             "cost": None if price is None else price * seconds / 3600,
-            "basis": f"From a trial of {format_bytes(lap.input_bytes)} of the job's {format_bytes(size)}. "
+            "basis": f"From trials of {format_bytes(lap.input_bytes)} of the job's {format_bytes(size)}. "
             "It leaves out starting Python, Prefect and any workers.",
         }
 
