@@ -28,6 +28,8 @@ from headrace.units import GiB, MiB, format_bytes, parse_bytes
 
 PEER_SETTINGS = [(16 * MiB, 16), (32 * MiB, 6), (64 * MiB, 12), (256 * MiB, 3)]
 """Batch bytes, and batches in flight."""
+STORE_BYTES = {"cuda": 32 * GiB, "cpu": GiB}
+"""Enough for a run of half a second."""
 UNCACHED_BYTES = 4 * GiB
 
 
@@ -90,6 +92,10 @@ def measure_store(name, folder, target, device, options):
     found = {
         "compression": card["counts"]["decoded_bytes"] / card["counts"]["stored_bytes"],
         "route": card["passes"][0]["inputs"][0]["route"],
+        "waited for": {
+            name: round(own / card["seconds"], 2) for name, own in card["limiting_seconds"].items()
+        },
+        "device memory": format_bytes(card["peak_device_bytes"]),
         "headrace": spread([rate for rate, _ in runs[1:]]),
         "headrace.batches": spread([time_batches(store, size_bytes, target, device) for _ in range(3)]),
     }
@@ -140,9 +146,7 @@ def show(label, found):
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument(
-        "--size", type=parse_bytes, help="of each store; by default 16GiB on a GPU, else 1GiB"
-    )
+    parser.add_argument("--size", type=parse_bytes, help="of each store, which must fit in the page cache")
     parser.add_argument("--stores", nargs="*", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--limits", action=argparse.BooleanOptionalAction, default=True)
@@ -157,7 +161,8 @@ def parse(arguments):
 def main(arguments=None):
     options = parse(arguments)
     machine = find_machine(options.device)
-    options.size = options.size or (16 * GiB if machine.kind == "cuda" else GiB)
+    usual_bytes = min(STORE_BYTES[machine.kind], max(machine.free_host_bytes // 2 // GiB, 1) * GiB)
+    options.size = options.size or usual_bytes
     target = Target(machine.kind, max(min(size, options.size) * (depth + 1) for size, depth in PEER_SETTINGS))
     figures = {"device": machine.name, "cores": machine.cores, "store_bytes": options.size, "stores": {}}
     print(f"{machine.name}, {machine.cores} cores; generated stores of {format_bytes(options.size)}")

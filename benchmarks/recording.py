@@ -1,15 +1,16 @@
 """What spans and metrics cost: the same run in turns with and without them, on generated data.
 
-python -m benchmarks.recording [--device cpu] [--size 8GiB] [--pairs 20]
+python -m benchmarks.recording [--device cpu] [--size 16GiB] [--pairs 40]
 """
 
 import argparse
+import gc
 import math
 import os
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -31,6 +32,16 @@ def unrecorded():
     return patches
 
 
+@contextmanager
+def old_objects_frozen():
+    """A full collection goes through every imported module, and would add 0.1 s to one run in ten."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def timed_run(store, out, device):
     """Without the report, which is written once the results are complete."""
     begun = time.perf_counter()
@@ -44,8 +55,8 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--kind", default="coordinates-raw")
-    parser.add_argument("--size", type=parse_bytes, default="4GiB")
-    parser.add_argument("--pairs", type=int, default=20)
+    parser.add_argument("--size", type=parse_bytes, default="16GiB")
+    parser.add_argument("--pairs", type=int, default=40)
     parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the store")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HEADRACE_HOME=folder):
@@ -54,7 +65,7 @@ def main(arguments=None):
         first, seconds = timed_run(store, f"{folder}/first", options.device)[1], {True: [], False: []}
         for pair in range(options.pairs):
             for recorded in (pair % 2 == 0, pair % 2 == 1):
-                with nullcontext() if recorded else unrecorded():
+                with old_objects_frozen(), nullcontext() if recorded else unrecorded():
                     own, result = timed_run(store, f"{folder}/{pair}{recorded}", options.device)
                 assert result.table() == first.table()
                 seconds[recorded].append(own)

@@ -1,5 +1,7 @@
 """A recorded grid in place of a machine, and three ways to search it in the same time."""
 
+import copy
+import itertools
 import json
 import math
 import random
@@ -94,7 +96,7 @@ def by_headrace(recording, bench):
 
 
 def by_chance(recording, bench):
-    """It starts at the rule of thumb too."""
+    """It starts where the others do."""
     others = [point for point in recording.points if point not in recording.listed]
     for point in recording.listed + bench.random.sample(others, len(others)):
         bench.measure(point)
@@ -102,7 +104,7 @@ def by_chance(recording, bench):
 
 
 def by_optuna(recording, bench):
-    """TPE over each setting's rank, from the rule of thumb, with few random trials since the budget has few."""
+    """TPE over each setting's rank, from the same start, with few random trials since the budget has few."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -122,8 +124,15 @@ def by_optuna(recording, bench):
 METHODS = {"headrace": by_headrace, "Optuna TPE": by_optuna, "random": by_chance}
 
 
-def outcomes(recording, method, share_of_the_grid, seeds):
-    """For each seed, the chosen point's true rate over the best one's."""
-    budget_seconds = share_of_the_grid * recording.saved["grid_seconds"]
-    chosen = (method(recording, ReplayBench(recording, budget_seconds, seed)) for seed in range(seeds))
-    return [recording.share_of_the_best(point) for point in chosen]
+def outcomes(recording, method, share_of_the_grid, seeds, from_anywhere=False):
+    """For each seed, the chosen point's true rate over the best one's.
+
+    It starts at the rule of thumb or, `from_anywhere`, at each point that ran in turn.
+    """
+    budget_seconds, shares = share_of_the_grid * recording.saved["grid_seconds"], []
+    starts = [point for point, rate in recording.rates.items() if rate] if from_anywhere else recording.listed
+    for seed, start in zip(range(seeds), itertools.cycle(starts)):
+        space = copy.copy(recording)
+        space.listed = [start]
+        shares.append(space.share_of_the_best(method(space, ReplayBench(space, budget_seconds, seed))))
+    return shares

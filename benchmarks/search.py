@@ -32,7 +32,7 @@ from headrace.units import exact_bytes, format_rate, parse_bytes
 
 SHARE_OF_THE_GRID = 0.2
 JOBS = {
-    "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 3, 7, 11), (4, 8, 14, 20)),
+    "decode": (BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 2, 4, 6), (4, 8, 14, 20)),
     "read": (BoundJob("stats", "coordinates-raw"), (256, 64, 32, 16), (1, 3, 7, 11), (6, 10, 14, 20)),
     "compute": (BoundJob(Churn(), "coordinates-raw"), (512, 128, 32, 16), (0, 1, 3, 7), (2, 4, 8, 14)),
 }
@@ -119,12 +119,12 @@ def replay(name, options):
     print(
         f"  best {format_rate(max(recording.rates.values()))}, noise {recording.noise:.1%}, starting point {usual:.1%}"
     )
-    for label, method in METHODS.items():
-        shares = outcomes(recording, method, SHARE_OF_THE_GRID, options.seeds)
-        near = statistics.fmean(share >= 0.95 for share in shares)
-        print(
-            f"  {label:10} mean {statistics.fmean(shares):.1%} of the best, within 5% in {near:.0%} of {len(shares)}"
-        )
+    for start, anywhere in (("the rule of thumb", False), ("any point", True)):
+        print(f"  from {start}, {options.seeds} times")
+        for label, method in METHODS.items():
+            shares = outcomes(recording, method, SHARE_OF_THE_GRID, options.seeds, anywhere)
+            near = statistics.fmean(share >= 0.95 for share in shares)
+            print(f"    {label:10} mean {statistics.fmean(shares):.1%} of the best, within 5% in {near:.0%}")
 
 
 def live(name, options):
@@ -167,9 +167,9 @@ def main(arguments=None):
     parser.add_argument("--size", type=parse_bytes, default="8GiB")
     parser.add_argument("--seconds", type=float, default=0.1, help="length of a trial")
     parser.add_argument("--points", type=int, help="record only this many")
-    parser.add_argument("--passes", type=int, default=3, help="timings of each point; at least 2")
+    parser.add_argument("--passes", type=int, default=2, help="timings of each point; at least 2")
     parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the stores")
-    parser.add_argument("--seeds", type=int, default=200, help="replays of each method")
+    parser.add_argument("--seeds", type=int, default=256, help="replays of each method")
     parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")
     parser.add_argument("--verbose", action="store_true", help="list the live trials")
     options = parser.parse_args(arguments)

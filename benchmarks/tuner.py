@@ -1,6 +1,6 @@
 """Every benchmark of the tuner in turn, on generated data. The grids are saved in DIR.
 
-python -m benchmarks.tuner DIR [--device cuda] [--size 4GiB] [--stores FOLDER]
+python -m benchmarks.tuner DIR [--device cuda] [--size 16GiB] [--stores FOLDER]
 """
 
 import sys

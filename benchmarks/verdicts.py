@@ -1,6 +1,6 @@
 """Four jobs on generated data, each built to have one limit: the verdict, and the predicted against the real time.
 
-python -m benchmarks.verdicts [--device cpu] [--size 8GiB] [--budget 10s]
+python -m benchmarks.verdicts [--device cpu] [--size 16GiB] [--budget 10s]
 """
 
 import argparse
@@ -24,7 +24,7 @@ JOBS = {
 
 
 def examine(name, options, folder):
-    """The sweep's card, and the cards of whole runs with its settings. The last run's results are verified."""
+    """The sweep's card, and the cards of whole runs with its settings."""
     job, smaller = JOBS[name]
     store = job.store(options.stores or folder, options.size // smaller)
     os.sync()  # The store's own write-back would slow every commit.
@@ -44,11 +44,11 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--size", type=parse_bytes, default="4GiB")
+    parser.add_argument("--size", type=parse_bytes, default="16GiB")
     parser.add_argument("--budget", default="10s")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the stores")
-    parser.add_argument("--no-verify", dest="verify", action="store_false")
+    parser.add_argument("--verify", action="store_true", help="recompute a part of each job on the CPU")
     parser.add_argument("--out", type=Path, help="keep the sweeps and runs here")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HEADRACE_HOME=folder):
