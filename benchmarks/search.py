@@ -141,7 +141,7 @@ def live(name, options):
             trials[point].append(bench.run(point, "repeat", "", options.seconds))
     rate, best = _median_rate(trials[chosen]), max(_median_rate(trials[point]) for point in rivals)
     print(
-        f"{name} on {bench.space.machine.name}: {count} trials in {spent / grid_seconds:.0%} of the grid's time"
+        f"{name} on {bench.space.machine.name}: {count} trials in {spent / grid_seconds:.1%} of the grid's time"
     )
     print(f"  chose {chosen}: {format_rate(rate)}, {rate / best:.1%} of the grid's best, {format_rate(best)}")
     for trial in bench.trials if options.verbose else ():
@@ -170,7 +170,7 @@ def main(arguments=None):
     parser.add_argument("--passes", type=int, default=2, help="timings of each point; at least 2")
     parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the stores")
     parser.add_argument("--seeds", type=int, default=256, help="replays of each method")
-    parser.add_argument("--rounds", type=int, default=4, help="timings of the live choice and its rivals")
+    parser.add_argument("--rounds", type=int, default=6, help="timings of the live choice and its rivals")
     parser.add_argument("--verbose", action="store_true", help="list the live trials")
     options = parser.parse_args(arguments)
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ import headrace
 from benchmarks import recording, search, verdicts
 from headrace.engine.metrics import Metrics
 from headrace.engine.record import PartReport, Record
+from headrace.engine.verdict import remedies
 from headrace.tuning import advice, pagecache
 from headrace.tuning.diagnosis import Diagnosis
 from headrace.tuning.stopwatch import Lap
@@ -52,8 +53,8 @@ def test_the_steady_rate_leaves_out_filling_the_pipeline():
     assert whole.bytes_per_second == pytest.approx(1600 / 19)
 
 
-def advised(diagnosis, bottleneck, device="cuda:0", cache="cached", **changes):
-    main = {"chunks": [1 << 20], "shape": [1 << 30], "dtype": "float32", "codecs": ["bytes", "gzip"]}
+def advised(diagnosis, bottleneck, device="cuda:0", cache="cached", codecs=("bytes", "gzip"), **changes):
+    main = {"chunks": [1 << 20], "shape": [1 << 30], "dtype": "float32", "codecs": codecs}
     main |= {"decodable_on_device": False, "route_reason": "gzip is not decoded on the device"}
     card = {
         "store": "/data",
@@ -86,6 +87,20 @@ def test_stages_that_share_the_cores_share_the_gain():
 def test_faster_storage_gains_no_more_than_the_page_cache_would():
     diagnosis = Diagnosis({"read": 10, "compute": 900}, reading={"cached": 70, "uncached": 10})
     assert advised(diagnosis, "read", cache="uncached") == [("storage", 7)]
+
+
+def test_the_link_does_not_bound_the_gain_from_compressing_a_store():
+    diagnosis = Diagnosis({"read": 10, "upload": 10.2, "compute": 900})
+    assert advised(diagnosis, "read", codecs=["bytes"]) == [("codec", None)]
+
+
+@pytest.mark.parametrize(("cache", "words"), [("cached", "more cores"), ("uncached", "faster storage")])
+def test_faster_storage_is_not_advised_for_a_store_in_memory(cache, words):
+    main = {"chunks": [1 << 20], "shape": [1 << 30], "dtype": "float32", "codecs": ["bytes", "zstd"]}
+    card = {"store": "/data", "passes": [{"inputs": [main], "amplification": 1}]}
+    (remedy,) = remedies("read", card | {"diagnosis": {"cache": {"expected": cache}}})
+    assert words in remedy["text"]
+    assert ("faster storage" in remedy["text"]) == (cache == "uncached")
 
 
 def test_a_remedy_that_would_gain_nothing_is_not_offered():

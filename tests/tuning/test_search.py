@@ -11,6 +11,7 @@ import pytest
 from benchmarks import replay
 from benchmarks.search import SHARE_OF_THE_GRID
 from headrace.tuning.search import search
+from headrace.tuning.standings import Standings
 from headrace.tuning.trials import Point, Trial
 
 RECORDINGS = sorted((Path(__file__).parent / "recordings").glob("*.json"))
@@ -66,6 +67,13 @@ def test_a_real_gap_is_no_tie():
 def test_a_gain_of_one_percent_is_not_worth_memory():
     decision, _ = decided([100, 101], 0)
     assert (decision.best.prefetch, [tie.prefetch for tie in decision.ties]) == (0, [1])
+
+
+def test_one_disturbed_trial_does_not_set_the_reported_rate():
+    standings, point = Standings(), Point("1MiB", 1, 1, 1, "host")
+    for phase, rate in (("search", 102), ("repeat", 100), ("confirm", 60)):
+        standings.add(Trial(point, phase, "ok", rate, "read"))
+    assert standings.typical_rate(point) == pytest.approx(100)
 
 
 def test_a_machine_that_warms_up_does_not_favour_what_is_timed_last():

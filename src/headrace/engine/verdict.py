@@ -95,6 +95,8 @@ def _of_loading(bottleneck: str, card: Mapping[str, Any]) -> Iterator[tuple[str,
             "storage",
             "Copy the store to a local disk, or run nearer to it; --cache keeps it for later runs.",
         )
+    elif bottleneck == "read" and "diagnosis" in card and card["diagnosis"]["cache"]["expected"] == "cached":
+        yield "storage", "The store is read from memory already, so it takes more cores to read it faster."
     elif bottleneck == "read":
         yield (
             "storage",

@@ -77,7 +77,8 @@ drawers.memory = (chart, { all, best, too_large }) => {
 
 drawers.heat = (chart, { cells }) => {
   const [readers, depths] = ["readers", "prefetch"].map((key) => distinct(column(cells, key)));
-  const unit = rateUnit(Math.max(...column(cells, "rate")));
+  const fastest = Math.max(...column(cells, "rate"));
+  const unit = rateUnit(fastest);
   const grid = (value) =>
     depths.map((depth) =>
       readers.map((count) => {
@@ -94,6 +95,8 @@ drawers.heat = (chart, { cells }) => {
     hovertext: grid(timedText),
     hoverinfo: "text",
     hoverongaps: false,
+    zmin: 0,
+    zmax: fastest / unit.size,
     colorscale: [[0, "#eaf4f7"], [0.5, "#8cc6d6"], [1, "#0a5a72"]],
     colorbar: { title: { text: unit.name }, thickness: 10, outlinewidth: 0 },
     xgap: 3,

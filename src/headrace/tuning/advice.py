@@ -98,7 +98,8 @@ def _bounded(card: Mapping[str, Any], diagnosis: Diagnosis) -> Iterator[Advice]:
         own = gain
         if remedy["kind"] == "storage" and card["diagnosis"]["cache"]["expected"] == "uncached":
             own = min(gain, diagnosis.reading.get("cached", math.inf) / rate)
-        if math.isinf(own):
+        # Compressing eases both the readers and the link, by a ratio that no trial has measured.
+        if math.isinf(own) or (remedy["kind"] == "codec" and stage != "decode"):
             yield remedy
         elif own > _WORTH_SAYING:
             yield remedy | {"gain": own, "basis": "bound"}

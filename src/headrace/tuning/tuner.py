@@ -175,8 +175,8 @@ class _Tuner:
         return {
             "best": decision.best.settings(),
             "spread": standings.spread(decision.best),
-            "ties": [_rated(point, standings.rate(point)) for point in decision.ties],
-            "default": default and _rated(default, standings.rate(default)),
+            "ties": [_rated(point, standings.typical_rate(point)) for point in decision.ties],
+            "default": default and _rated(default, standings.typical_rate(default)),
             "beats_default": bool(default) and default not in (decision.best, *standings.contenders()),
             "largest_batch_bytes": max(fitted) if overflowed else None,
             "untimed": decision.untimed,
