@@ -144,6 +144,10 @@ def live(name, options):
         f"{name} on {bench.space.machine.name}: {count} trials in {spent / grid_seconds:.1%} of the grid's time"
     )
     print(f"  chose {chosen}: {format_rate(rate)}, {rate / best:.1%} of the grid's best, {format_rate(best)}")
+    for point, own in trials.items():
+        print(
+            " ", *point.settings().values(), *(f"{(trial.bytes_per_second or 0) / 1e9:.3g}" for trial in own)
+        )
     for trial in bench.trials if options.verbose else ():
         print(
             "   ",

@@ -106,6 +106,16 @@ def modelled(batch_mib, prefetch, readers):
     }
 
 
+def test_at_the_memory_limit_fewer_and_larger_batches_are_soon_tried(tmp_path):
+    grid = itertools.product((256, 512, 1024), (2, 5, 11), (8, 12, 16))
+    points = [modelled(*own) | {"bottleneck": "read"} for own in grid if own[0] * (own[1] + 1) <= 6144]
+    saved = {"points": points, "rule_of_thumb": modelled(512, 11, 12)}
+    (tmp_path / "model.json").write_text(json.dumps(saved))
+    recording = replay.Recording(tmp_path / "model.json")
+    replay.by_headrace(recording, bench := replay.ReplayBench(recording, 5, 0))
+    assert ("1024MiB", 5) in {(trial.point.batch_size, trial.point.prefetch) for trial in bench.trials}
+
+
 def test_the_bottleneck_leads_from_a_poor_start_to_the_top(tmp_path):
     pytest.importorskip("optuna")
     grid = itertools.product((32, 64, 128, 256, 512), (0, 1, 3, 7), (2, 4, 8, 12, 16, 20))
@@ -132,9 +142,10 @@ def test_a_replayed_search_keeps_to_its_time_and_picks_a_point_that_it_timed(pat
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
-def test_a_replayed_search_nears_the_best_or_under_heavy_noise_holds_its_start(path):
+@pytest.mark.parametrize("from_anywhere", [False, True])
+def test_a_replayed_search_comes_within_five_percent_of_the_best(path, from_anywhere):
     recording = replay.Recording(path)
-    goal = 1 if recording.noise <= 0.1 else recording.share_of_the_best(recording.listed[0])
-    reached = statistics.fmean(replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 100))
-    assert len(recording.points) >= 60
-    assert reached >= 0.95 * goal
+    shares = replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 128, from_anywhere)
+    assert sum(map(bool, recording.rates.values())) >= 60
+    assert statistics.fmean(shares) >= 0.95
+    assert statistics.fmean(share >= 0.95 for share in shares) >= (0.75 if from_anywhere else 0.9)

@@ -42,9 +42,9 @@ _COARSE_MOVES = (_LARGER, _DEEPER, _FEWER, _MORE, _SMALLER, _FINER, _COARSER, _S
 _FINE_MOVES = (Move(readers=0.85), Move(readers=1.2), Move(lanes=1.3), Move(lanes=0.75))
 _REMEDIES = {
     # Readers that contend for memory or the GIL look like slow storage.
-    "read": (Move(2, 2, 2), _MORE, _LARGER, _FEWER, _DEEPER),
+    "read": (Move(2, 2, 2), _MORE, _LARGER, _COARSER, _FEWER, _DEEPER),
     "decode": (_MORE, _DEEPER),
-    "device decode": (Move(batch=2, lanes=2), _LARGER, _DEEPER),
+    "device decode": (Move(batch=2, lanes=2), _LARGER, _DEEPER, _COARSER),
     "upload": (_DEEPER, _FEWER),
     "compute": (_DEEPER, _SMALLER, _LARGER),
     "download": (_LARGER, _DEEPER),
