@@ -84,7 +84,7 @@ def time_peer(peer, store, block, size_bytes, target, options):
 
 def measure_store(name, folder, target, device, options):
     store, out = folder / f"{name}.zarr", folder / "out"
-    block = make_kind(name, store, options.size)
+    block = make_kind(name, store, options.size, options.distinct)
     os.sync()  # Write-back would compete with everything that follows.
     size_bytes = block.nbytes * round(options.size / block.nbytes)
     runs = [time_run(store, block, size_bytes, device, out) for _ in range(1 + options.repeats)]
@@ -147,6 +147,12 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--size", type=parse_bytes, help="of each store, which must fit in the page cache")
+    parser.add_argument(
+        "--distinct",
+        type=parse_bytes,
+        default=math.inf,
+        help="beyond this size a store's files are hard links",
+    )
     parser.add_argument("--stores", nargs="*", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--limits", action=argparse.BooleanOptionalAction, default=True)
@@ -165,6 +171,7 @@ def main(arguments=None):
     options.size = options.size or usual_bytes
     target = Target(machine.kind, max(min(size, options.size) * (depth + 1) for size, depth in PEER_SETTINGS))
     figures = {"device": machine.name, "cores": machine.cores, "store_bytes": options.size, "stores": {}}
+    figures["distinct_bytes"] = min(options.size, options.distinct)
     print(f"{machine.name}, {machine.cores} cores; generated stores of {format_bytes(options.size)}")
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder = Path(name)

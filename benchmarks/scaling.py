@@ -149,22 +149,10 @@ def overhead(folder, workers, parts):
     return costs
 
 
-def linked_store(path, size_bytes):
-    """Coordinates in zstd. Beyond the first GiB its chunks are hard links, which are quick to make."""
-    block = make_kind("coordinates-zstd", path, min(size_bytes, GiB))
-    array = zarr.open_array(path)
-    stored, repeats = array.cdata_shape[0], max(round(size_bytes / array.nbytes), 1)
-    array.resize((array.shape[0] * repeats, array.shape[1]))
-    for row in range(stored, stored * repeats):
-        (path / f"c/{row}").mkdir()
-        os.link(path / f"c/{row % stored}/0", path / f"c/{row}/0")
-    return block
-
-
 def gpu(folder, device, size_bytes, repeats):
     """The median rate of whole `headrace.run` calls, after one that warms up. The two ways take turns."""
     with started_apart(1, "--preload", "headrace.engine.pipeline") as cluster:
-        block = linked_store(store := folder / "coordinates.zarr", size_bytes)
+        block = make_kind("coordinates-zstd", store := folder / "coordinates.zarr", size_bytes, GiB)
         ways = {"in process": {}, "one Dask worker": {"scheduler": cluster.address}}
         rates = {name: [] for name in ways}
         for name in list(ways) * (repeats + 1):

@@ -62,23 +62,25 @@ KINDS = {
 }
 
 
-def make_kind(name, path, size_bytes):
+def make_kind(name, path, size_bytes, distinct_bytes=math.inf):
     """Write one of `KINDS`, and return the block that it repeats."""
     kind = KINDS[name]
     block = kind.values(min(BLOCK_BYTES, size_bytes))
     rows = [
         size and min(size // block[0].nbytes, len(block)) for size in (kind.chunk_bytes, kind.shard_bytes)
     ]
-    write_repeated(
-        path, block, size_bytes, (rows[0], COLUMNS), kind.codec, shards=rows[1] and (rows[1], COLUMNS)
-    )
+    chunks, shards = (count and (count, COLUMNS) for count in rows)
+    write_repeated(path, block, size_bytes, chunks, kind.codec, shards, distinct_bytes)
     return block
 
 
-def write_repeated(path, block, size_bytes, chunks, codec="zstd", shards=None, **options):
+def write_repeated(
+    path, block, size_bytes, chunks, codec="zstd", shards=None, distinct_bytes=math.inf, **options
+):
     """An array of about `size_bytes` that repeats `block`, whose first axis holds whole chunks or shards.
 
-    The copies are real files, so that the page cache holds as much as it would for real data.
+    The copies are real files, so that the page cache holds as much as it would for real data. Beyond
+    `distinct_bytes` they are hard links to those, which are quick to make and take no room.
     """
     path, repeats = Path(path), max(round(size_bytes / block.nbytes), 1)
     shutil.rmtree(path, ignore_errors=True)
@@ -100,15 +102,24 @@ def write_repeated(path, block, size_bytes, chunks, codec="zstd", shards=None, *
         if file.is_file()
     ]
 
+    distinct = max(round(min(size_bytes, distinct_bytes) / block.nbytes), 1)
+
     def copy(repeat):
         for (row, *rest), content in files:
-            target = "/".join([f"{path}/c/{int(row) + repeat * rows}", *rest])
+            target, original = (
+                "/".join([f"{path}/c/{int(row) + own * rows}", *rest]) for own in (repeat, repeat % distinct)
+            )
             Path(target.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+            if repeat >= distinct:
+                os.link(original, target)
+                continue
             descriptor = os.open(target, os.O_WRONLY | os.O_CREAT, 0o666)
             assert os.write(descriptor, content) == len(content)
             os.close(descriptor)
 
     # With small files, more threads only queue for the GIL.
     with ThreadPoolExecutor(3 if len(files) > 100 else 12) as threads:
-        list(threads.map(copy, range(1, repeats)))
+        list(threads.map(copy, range(1, distinct)))
+    for repeat in range(distinct, repeats):
+        copy(repeat)
     return math.prod(shape) * block.itemsize

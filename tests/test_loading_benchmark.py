@@ -1,9 +1,11 @@
 import importlib.util
 
+import numpy as np
 import pytest
+import zarr
 
 from benchmarks import loading
-from benchmarks.stores import KINDS
+from benchmarks.stores import KINDS, write_repeated
 
 
 def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path, device):
@@ -21,3 +23,12 @@ def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path, devi
 
         draw(figures, tmp_path / "chart.svg")
         assert "cube-blosc" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("shards", [None, (4, 8)])
+def test_a_store_of_linked_files_repeats_its_block(tmp_path, shards):
+    block = np.arange(64, dtype="f4").reshape(8, 8)
+    write_repeated(tmp_path, block, 5 * block.nbytes, (2, 4), shards=shards, distinct_bytes=2 * block.nbytes)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[:], np.tile(block, (5, 1)))
+    inodes = [path.stat().st_ino for path in (tmp_path / "c").glob("*/*")]
+    assert 5 * len(set(inodes)) == 2 * len(inodes)
