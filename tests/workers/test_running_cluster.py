@@ -1,5 +1,7 @@
 import contextvars
 import json
+import platform
+import resource
 import socket
 import threading
 from contextlib import closing, nullcontext
@@ -21,6 +23,8 @@ from headrace.engine.preparation import plan_job, prepare
 from headrace.engine.workers import Dispatch, Workers
 from headrace.errors import InputError, StorageError, WorkloadError
 from headrace.job import make_job
+from headrace.outputs import Rows
+from headrace.workload import Input, Plan, Workload
 from support import runs
 from support.clusters import Troubled, eventually, processes_at
 
@@ -145,6 +149,29 @@ def test_no_engine_stays_on_a_worker_after_a_run(apart, store, out):
             )
         )
         eventually(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the nanny's setting is glibc's")
+def test_under_a_nanny_temporaries_reuse_their_pages_until_the_run_ends(store, out):
+    def faults_per_temporary(size_bytes=1 << 20):
+        np.ones(size_bytes, np.uint8)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(20):
+            np.ones(size_bytes, np.uint8)
+        return (resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before) / 20
+
+    class Faults(Workload):
+        def plan(self, source):
+            return Plan({"x": Input(source.variable())}, ("row",), {"faults": Rows()})
+
+        def compute(self, batch):
+            return {"faults": np.full(len(batch["x"]), faults_per_temporary())}
+
+    with started_apart(1) as nannied, distributed.Client(nannied.address, set_as_default=False) as client:
+        result = headrace.run(Faults(), store, out, device="cpu", scheduler=nannied.address)
+        assert max(result.table()["faults"].to_pylist()) < 10
+        larger_than_any_hole = 24 << 20
+        eventually(lambda: min(client.run(faults_per_temporary, larger_than_any_hole).values()) > 10)
 
 
 def test_an_idle_engine_closes_by_itself_and_is_built_again_if_its_run_goes_on(apart, store, out):

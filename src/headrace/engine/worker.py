@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import headrace
+from headrace.devices import allocator
 from headrace.devices.host import allowed_cores
 from headrace.engine.driver import WorkerLostError
 from headrace.engine.record import PartReport
@@ -144,6 +145,7 @@ def _start(name: str, device: str, turn: int, folders: Sequence[str], work: byte
             _faulted.set()
             raise
         _tenants[name] = _Tenant(engine, time.monotonic())
+        allocator.pause_eager_trimming()
     threading.Thread(target=_stop_when_idle, args=(name,), name="headrace lease", daemon=True).start()
 
 
@@ -158,6 +160,8 @@ def _stop(name: str) -> None:
     with _lock:
         if tenant := _tenants.pop(name, None):
             tenant.engine.close()
+            if not _tenants:
+                allocator.resume_eager_trimming()
 
 
 def _stop_when_idle(name: str) -> None:

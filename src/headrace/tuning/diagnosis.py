@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 
+from headrace.devices.allocator import release_freed_memory
 from headrace.devices.interface import Device
 from headrace.devices.machine import find_machine, open_device
 from headrace.engine import results
@@ -17,7 +18,6 @@ from headrace.tuning import pagecache
 from headrace.tuning.bench import LiveBench
 from headrace.tuning.isolation import IsolatedEngine, with_pageable_slabs
 from headrace.tuning.reading import Reading, time_reading
-from headrace.tuning.rig import release_freed_memory
 from headrace.tuning.sample import Loop, Sample
 from headrace.tuning.stopwatch import WAVES, Lap, Stopwatch
 from headrace.tuning.trials import Point

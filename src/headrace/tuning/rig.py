@@ -1,11 +1,11 @@
 """Starting engines on samples of a job, with the page cache as the real run will find it."""
 
-import ctypes
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from headrace.devices.allocator import release_freed_memory
 from headrace.devices.machine import open_device
 from headrace.engine import results
 from headrace.engine.preparation import Prepared
@@ -49,9 +49,3 @@ class Rig:
         if self.uncached:
             regions = (region for piece in pieces for region in sample.grid.batches(piece, schedule.batch))
             pagecache.evict(pagecache.files_of(pagecache.chunks_under(sample.step, regions)))
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed buffers in an arena for each thread, and trials of many sizes would pile them up."""
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
