@@ -1,5 +1,6 @@
 """Jobs on generated data, each built so that one stage is its limit."""
 
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,4 +67,5 @@ class BoundJob:
         path = folder / f"{self.kind}-{size_bytes}.zarr"
         if not path.exists():
             make_kind(self.kind, path, size_bytes)
+            os.sync()  # Its write-back would slow whatever is timed next.
         return path

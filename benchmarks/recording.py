@@ -34,7 +34,7 @@ def unrecorded():
 
 @contextmanager
 def old_objects_frozen():
-    """A full collection goes through every imported module, and would add 0.1 s to one run in ten."""
+    """A full collection goes through every imported module, and would add 0.1 s to the odd run."""
     gc.freeze()
     try:
         yield
@@ -61,7 +61,6 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HEADRACE_HOME=folder):
         store = BoundJob("stats", options.kind).store(options.stores or Path(folder), options.size)
-        os.sync()  # The store's own write-back would slow every commit.
         first, seconds = timed_run(store, f"{folder}/first", options.device)[1], {True: [], False: []}
         for pair in range(options.pairs):
             for recorded in (pair % 2 == 0, pair % 2 == 1):

@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import math
-import os
 import random
 import statistics
 import tempfile
@@ -43,7 +42,6 @@ CPU_GRID = (64, 32, 16, 8), (0, 1, 2, 4), (1, 2, 3, 4)
 @contextmanager
 def open_bench(job, options, budget_seconds):
     store = job.store(options.stores, options.size)
-    os.sync()  # The store's own write-back would slow the first trials.
     with tempfile.TemporaryDirectory() as out:
         sweep = make_sweep(
             make_job(job.workload, store, out, {}, {"device": options.device}), {}, 1, None, False

@@ -27,7 +27,6 @@ def examine(name, options, folder):
     """The sweep's card, and the cards of whole runs with its settings."""
     job, smaller = JOBS[name]
     store = job.store(options.stores or folder, options.size // smaller)
-    os.sync()  # The store's own write-back would slow every commit.
     tuning = headrace.tune(
         job.workload, store, folder / name, budget=options.budget, device=options.device, **job.settings
     )
