@@ -24,7 +24,7 @@ JOBS = {
 
 
 def examine(name, options, folder):
-    """The sweep's card, and the cards of whole runs with its settings."""
+    """The sweep's card, and the cards of whole runs with its settings. The last run's results are verified."""
     job, smaller = JOBS[name]
     store = job.store(options.stores or folder, options.size // smaller)
     tuning = headrace.tune(
@@ -47,7 +47,7 @@ def main(arguments=None):
     parser.add_argument("--budget", default="10s")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--stores", type=Path, help="a folder in which to make and keep the stores")
-    parser.add_argument("--verify", action="store_true", help="recompute a part of each job on the CPU")
+    parser.add_argument("--no-verify", dest="verify", action="store_false")
     parser.add_argument("--out", type=Path, help="keep the sweeps and runs here")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HEADRACE_HOME=folder):
