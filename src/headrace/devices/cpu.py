@@ -41,7 +41,7 @@ class CpuDevice(Device):
     xp = np
     shares_host_memory = True
 
-    def new_stream(self) -> Stream:
+    def new_stream(self, role: str) -> Stream:
         return HostStream()
 
     def callers_stream(self) -> Stream:

@@ -9,14 +9,18 @@ from cupy.cuda import runtime
 
 from headrace.devices.cuda_decode import decode_on_device
 from headrace.devices.cuda_gather import gather_on_device
-from headrace.devices.cuda_streams import Background, Clock, CudaStream
+from headrace.devices.cuda_streams import Clock, CudaStream
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Slab, Stream
 from headrace.errors import DeviceFaultError, DeviceMemoryError
 from headrace.workload import Array
 
 _OUT_OF_MEMORY = 2  # The same number in the runtime and in the driver.
-_ABOVE_BACKGROUND = -1
+_BACKGROUND = "background"
+"""The role of the streams of lowest priority, for kernels that fill the GPU for tens of milliseconds.
+
+At one priority each short kernel would queue behind all of those, and its lane would stand still meanwhile.
+"""
 
 
 @contextmanager
@@ -44,12 +48,12 @@ class CudaDevice(Device):
         self.index, self.label = index, f"cuda:{index}"
         self._footprint: Hashable = None
         self._made: list[Stream] = []  # A borrower that dies in a reference cycle must not take one with it.
-        self._background = Background()
         with self.bound():
             self._clock = Clock()
 
-    def new_stream(self) -> Stream:
-        stream = CudaStream(cupy.cuda.Stream(non_blocking=True, priority=_ABOVE_BACKGROUND), self._clock)
+    def new_stream(self, role: str) -> Stream:
+        priority = 0 if role == _BACKGROUND else -1
+        stream = CudaStream(cupy.cuda.Stream(non_blocking=True, priority=priority), self._clock)
         self._made.append(stream)
         return stream
 
@@ -75,7 +79,12 @@ class CudaDevice(Device):
         return gather_on_device(decoded, gather) if view is None else view
 
     def decode(self, encoded: Encoded, decoded: Array, scratch: Callable[[str, int], Array]) -> Array:
-        return decode_on_device(encoded, decoded, scratch, self._background)
+        return decode_on_device(encoded, decoded, scratch, self._in_background)
+
+    def _in_background(self, queue: Callable[[int], None]) -> None:
+        with self.stream(_BACKGROUND) as stream:
+            self.follow(stream, cupy.cuda.get_current_stream().ptr)
+            stream.launch(lambda: queue(cupy.cuda.get_current_stream().ptr))
 
     @contextmanager
     def bound(self) -> Iterator[None]:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from headrace import pieces
 from headrace.devices import nvcomp
-from headrace.devices.cuda_streams import Background
 from headrace.devices.interface import Encoded
 from headrace.kernels import CudaSource
 from headrace.workload import Array
@@ -22,6 +21,8 @@ _BYTES_PER_BLOCK = 64 << 10
 _COLUMNS = [pieces.SOURCE, pieces.SOURCE_BYTES, pieces.TARGET, pieces.TARGET_BYTES]
 
 Scratch = Callable[[str, int], Array]
+Background = Callable[[Callable[[int], None]], None]
+"""Calls its argument with a stream of low priority that follows the current one, and waits for that stream."""
 
 
 def decode_on_device(encoded: Encoded, decoded: Array, scratch: Scratch, background: Background) -> Array:
@@ -68,8 +69,6 @@ def _decompress(
     work = scratch("nvcomp", max(needed, 1)).data.ptr, needed
     actual, statuses = cupy.empty(count, np.int64), cupy.empty(count, np.int32)
     addresses = [table.data.ptr + row * table.strides[0] for row in range(4)]
-    background.run(
-        partial(nvcomp.decompress, kind, count, addresses, work, actual.data.ptr, statuses.data.ptr)
-    )
+    background(partial(nvcomp.decompress, kind, count, addresses, work, actual.data.ptr, statuses.data.ptr))
     arguments = statuses, actual, addresses[2], addresses[3], count, target, failed
     SOURCE.launch("check_pieces", math.ceil(count / _BLOCK), _BLOCK, arguments)

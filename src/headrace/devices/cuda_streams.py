@@ -115,26 +115,3 @@ class CudaStream:
         with self._native:
             result = work()
         return lambda: result
-
-
-class Background:
-    """Streams of the lowest priority, for kernels that fill the GPU for tens of milliseconds.
-
-    At one priority each short kernel queues behind all of those, and its lane stands still meanwhile.
-    """
-
-    def __init__(self) -> None:
-        self._idle: list[Any] = []
-
-    def run(self, queue: Callable[[int], None]) -> None:
-        """Call `queue` with a stream that follows the current one, and wait until its work is done."""
-        try:
-            stream = self._idle.pop()
-        except IndexError:
-            stream = cupy.cuda.Stream(non_blocking=True)
-        try:
-            stream.wait_event(cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True)))
-            queue(stream.ptr)
-        finally:
-            stream.record(cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
-            self._idle.append(stream)

@@ -70,7 +70,7 @@ class Device(ABC):
         self._slabs: list[Slab] = []
 
     @abstractmethod
-    def new_stream(self) -> Stream: ...
+    def new_stream(self, role: str) -> Stream: ...
 
     @abstractmethod
     def callers_stream(self) -> Stream:
@@ -120,7 +120,7 @@ class Device(ABC):
         with self._lock:
             idle = self._streams[role]
             stream = idle.pop() if idle else None
-        stream = stream or self.new_stream()
+        stream = stream or self.new_stream(role)
         try:
             yield stream
         finally:

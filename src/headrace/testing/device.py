@@ -101,7 +101,7 @@ class LateDevice(Device):
         self.index, self.label = index, f"test:{index}"
         self.random = random.Random(index)
 
-    def new_stream(self) -> Stream:
+    def new_stream(self, role: str) -> Stream:
         return _LateStream(self)
 
     def callers_stream(self) -> Stream:
