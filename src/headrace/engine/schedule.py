@@ -20,6 +20,9 @@ SLAB_BYTES = 64 * MiB
 _DECODING_SLAB_BYTES = 16 * MiB  # A core decodes this in 30 ms; more would leave others idle at the end.
 _RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB, 5)}
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
+_FEWEST_BATCHES = {"host": 12, "device": 8}
+"""On a GPU. The first batch's reading and the last one's writing overlap with nothing, but the GPU's decoder
+takes about as long for a small batch as for a large one."""
 _STREAMS_PER_READER = 8  # A GPU decodes one stream about this many times slower than a core does.
 _BLOSC_BLOCK_BYTES = 256 * KiB
 _PARTS_HELD = 3
@@ -96,7 +99,8 @@ class Scheduler:
         decode, reason = self._route(settings.decode, readers)
         size, prefetch = _RULE_OF_THUMB["cpu" if on_cpu else decode]
         prefetch = settings.prefetch if settings.prefetch is not None else prefetch or cores
-        batch = self._asked(settings.batch_size) if settings.batch_size else self._usual(size, prefetch + 1)
+        asked = settings.batch_size
+        batch = self._asked(asked) if asked else self._usual(size, prefetch + 1, decode)
         if decode == "device" and settings.prefetch is None:
             # Smaller batches, but as many streams in flight.
             prefetch = min(max(size * (prefetch + 1) // self.coverage.bytes(batch) - 1, prefetch), 11)
@@ -129,13 +133,13 @@ class Scheduler:
             return self.coverage.box_of(parse_bytes(size), grid.part)
         return (min(max(round(size / grid.cell[0]), 1), grid.part[0]), *grid.part[1:]) if grid.part else ()
 
-    def _usual(self, size_bytes: float, lanes: int) -> Box:
+    def _usual(self, size_bytes: float, lanes: int, decode: Route) -> Box:
         part = self.layout.grid.part
         if self.machine.kind == "cpu":  # Enough batches for every core, each of 5 ms to a second.
             rate = self.work.core_bytes_per_second
             size_bytes = min(size_bytes, rate, max(self.coverage.once_bytes / (4 * lanes), rate / 200))
-        else:  # The first batch's reading and the last one's writing overlap with nothing.
-            size_bytes = min(size_bytes, max(self.coverage.once_bytes / 12, 32 * MiB))
+        else:
+            size_bytes = min(size_bytes, max(self.coverage.once_bytes / _FEWEST_BATCHES[decode], 32 * MiB))
         return self.coverage.efficient(evened(self.coverage.box_of(size_bytes, part), part), part)
 
     def _half(self, batch: Box) -> Box:
