@@ -6,10 +6,8 @@ python -m benchmarks.trajectory_kernels cpu         one core beside MDAnalysis, 
 """
 
 import argparse
-import shutil
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +15,11 @@ import zarr
 from threadpoolctl import threadpool_limits
 
 import headrace
+from benchmarks.stores import write_repeated
 from benchmarks.tanimoto_kernel import median_seconds, processor
 from headrace.importers.trajectory import CHUNK_BYTES, import_trajectory
-from headrace.storage.creation import compressors
 from headrace.storage.source import open_source
-from headrace.units import parse_bytes
+from headrace.units import GiB, parse_bytes
 from headrace.workload import Batch
 from headrace.workloads.molecular.rdf import Rdf
 from headrace.workloads.molecular.rg import Rg
@@ -32,8 +30,8 @@ from headrace.workloads.molecular.structures import mdanalysis, quiet
 ADK_ATOMS = 3341
 WATERS, WATER_SIDE = 11084, 70.0
 RDF = Rdf(r_max=12, bins=120)
-DISTINCT_CHUNKS = 64
-STORED_CHUNKS = 1024
+BLOCK_CHUNKS = 64
+DISTINCT_BYTES = 4 * GiB
 """Far more than a processor's cache holds. Later chunks are links to these."""
 
 
@@ -164,27 +162,15 @@ def rdf_by_atom_count(scale):
 
 
 def generated_store(path, size):
-    """Chunked as the importer does it. A few distinct chunks are written and then copied, which is quicker."""
-    length = CHUNK_BYTES // (12 * ADK_ATOMS)
-    chunks = max(1, size // (12 * ADK_ATOMS * length))
-    distinct, random = min(chunks, DISTINCT_CHUNKS), np.random.default_rng(0)
-    frames = random.normal(0, 12, (ADK_ATOMS, 3)) + random.normal(0, 1, (distinct * length, ADK_ATOMS, 3))
-    frames = frames.round(2).astype(np.float32)
-    stored = zarr.open_group(path, mode="w").create_array(
-        "positions",
-        shape=(chunks * length, ADK_ATOMS, 3),
-        chunks=(length, ADK_ATOMS, 3),
-        dtype="f4",
-        compressors=compressors(),
+    """Chunked and checksummed as the importer does it. Gives the frames that it repeats, and its size."""
+    length, random = CHUNK_BYTES // (12 * ADK_ATOMS), np.random.default_rng(0)
+    count = length * min(max(1, size // (12 * ADK_ATOMS * length)), BLOCK_CHUNKS)
+    frames = random.normal(0, 12, (ADK_ATOMS, 3)) + random.normal(0, 1, (count, ADK_ATOMS, 3))
+    frames, chunks = frames.round(2).astype(np.float32), (length, ADK_ATOMS, 3)
+    zarr.open_group(path, mode="w")
+    return frames, write_repeated(
+        path / "positions", frames, size, chunks, "zstd+crc32c", None, DISTINCT_BYTES
     )
-    stored[: len(frames)] = frames
-    folder = path / "positions" / "c"
-    with ThreadPoolExecutor() as pool:
-        copies = range(distinct, min(chunks, STORED_CHUNKS))
-        list(pool.map(lambda i: shutil.copytree(folder / str(i % distinct), folder / str(i)), copies))
-    for i in range(STORED_CHUNKS, chunks):
-        (folder / str(i)).symlink_to(str(i % STORED_CHUNKS))
-    return frames, stored.nbytes
 
 
 def run_seconds(workloads, store, device):
