@@ -44,9 +44,17 @@ class Job:
     store: Location | tuple[Location, ...]
     """An absolute path or a URL, or several; or an `ObjectName`."""
     out: Path
+    """The output folder; or, where the results go to a bucket, the working copy on this machine."""
     settings: Settings
     source_options: Mapping[str, Any] = field(default_factory=dict)
     """How the store is read. They are checked when it is opened, since they depend on its kind."""
+    bucket: Location | None = None
+    """The URL that was given as the output."""
+
+    @property
+    def destination(self) -> Path | Location:
+        """Where the user finds the results."""
+        return self.bucket or self.out
 
     @property
     def reads_an_object(self) -> bool:

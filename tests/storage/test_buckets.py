@@ -10,6 +10,7 @@ from storage.stores import VALUES, make
 from headrace.errors import InputError, StorageError
 from headrace.sources.opening import open_source
 from headrace.storage.objects import connections
+from headrace.storage.objects.credentials import using_credentials
 from support.web import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -62,6 +63,27 @@ def test_requests_are_signed_if_there_are_credentials_and_signing_is_not_switche
         server.logins.clear()
         assert_same_bits(read_array(f"{scheme}://bucket/a.zarr", "encoded"), VALUES)
         assert {login is not None for login in server.logins} == {signed}
+
+
+def test_credentials_that_are_given_for_a_url_replace_the_environments_there(server, export, tmp_path):
+    export(AWS_KEYS | {"AWS_SESSION_TOKEN": "dummy"})
+    with serving(tmp_path / "second") as second:
+        make(second.root / "other/a.zarr")
+        given = {"AWS_ACCESS_KEY_ID": "given", "AWS_SECRET_ACCESS_KEY": "x", "AWS_ENDPOINT_URL": second.url}
+        with using_credentials({"s3://other": given, "s3://buck": given}):
+            for bucket in ("bucket", "other"):
+                assert_same_bits(read_array(f"s3://{bucket}/a.zarr", "encoded"), VALUES)
+    assert {("=given/" in login, "security-token" in login) for login in second.logins} == {(True, False)}
+    assert {("=dummy/" in login, "security-token" in login) for login in server.logins} == {(True, True)}
+    with pytest.raises(StorageError, match="404"):  # The environment's server has no such bucket.
+        open_source("s3://other/a.zarr")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_token_that_is_given_for_a_whole_provider_is_sent(server, scheme):
+    with using_credentials({f"{scheme}://": TOKENS[scheme]}):
+        assert_same_bits(read_array(f"{scheme}://bucket/a.zarr", "encoded"), VALUES)
+    assert server.logins == {"Bearer dummy"}
 
 
 @pytest.mark.parametrize(

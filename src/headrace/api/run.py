@@ -105,13 +105,19 @@ class Run:
         """The content of `run.json` at this moment."""
         return self._attempt.card
 
+    @property
+    def result(self) -> Result:
+        """The output and the card at this moment."""
+        return Result(self._attempt.output.out, self.card)
+
     def stream(self, progress: Progress | None = None) -> None:
         """Run every part that is not yet committed."""
         self._attempt.stream(self._workers, progress)
 
     def gather(self) -> Result:
         """Turn the parts into results, and mark the run complete."""
-        return Result(self._attempt.output.out, self._attempt.gather())
+        self._attempt.gather()
+        return self.result
 
     def report(self, price_per_hour: float | None = None) -> None:
         """Write `trace.json` and `report.html`. A run that found nothing to do keeps the earlier trace."""

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from obstore.store import HTTPStore, from_url
 
 from headrace.errors import InputError
+from headrace.storage.objects.credentials import credentials_for
 from headrace.units import parse_seconds
 
 CONNECT_SECONDS = 5
@@ -56,7 +57,8 @@ def connect(url: str) -> Any:
         name: value for name, value in os.environ.items() if name.startswith(f"{provider}_") and value
     }
     region = _regions.get(_bucket_address(url)) if provider == "AWS" else None
-    return _client(url, provider, frozenset(variables.items()), region, timeout_seconds, os.getpid())
+    given = frozenset(credentials_for(url).items())
+    return _client(url, provider, frozenset(variables.items()), given, region, timeout_seconds, os.getpid())
 
 
 def find_region(url: str) -> bool:
@@ -84,14 +86,15 @@ def is_anonymous(provider: str, variables: dict[str, str]) -> bool:
 
 
 def _bucket_address(url: str) -> str:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+    variables = {**os.environ, **credentials_for(url)}
+    region = variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION") or "us-east-1"
     endpoint = f"https://s3.{region}.amazonaws.com"
     for name in (
         "AWS_ENDPOINT",
         "AWS_ENDPOINT_URL",
         "AWS_ENDPOINT_URL_S3",
     ):  # The last one that is set counts.
-        endpoint = os.environ.get(name) or endpoint
+        endpoint = variables.get(name) or endpoint
     return f"{endpoint.rstrip('/')}/{urlsplit(url).hostname}"
 
 
@@ -100,6 +103,7 @@ def _client(
     url: str,
     provider: str | None,
     environment: frozenset[tuple[str, str]],
+    given: frozenset[tuple[str, str]],
     region: str | None,
     timeout_seconds: float,
     process: int,
@@ -119,13 +123,32 @@ def _client(
             options["default_headers"] = {"Authorization": f"Basic {secret}"}
             url = url.replace(f"{login}@", "", 1)
         return HTTPStore.from_url(url, client_options=options, retry_config=retries)
-    variables = dict(environment)
+    variables = dict(environment) | dict(given)
     base, _, signature = url.partition("?")
-    config: Any = {"region": region} if region else {}
+    config: Any = {name.lower(): value for name, value in given}
+    if region:
+        config.pop("aws_default_region", None)
+        config["aws_region"] = region
     if signature:
         config |= {"sas_key": signature, "credential_type": "sas_token"}
     elif is_anonymous(provider, variables):
         config["skip_signature"] = True
     elif "GOOGLE_CLOUD_QUOTA_PROJECT" in variables:
         options["default_headers"] = {"x-goog-user-project": variables["GOOGLE_CLOUD_QUOTA_PROJECT"]}
-    return from_url(base, config=config, client_options=options, retry_config=retries)
+    keys = _given_aws_keys(dict(given))
+    return from_url(
+        base, config=config, client_options=options, retry_config=retries, credential_provider=keys
+    )
+
+
+def _given_aws_keys(given: dict[str, str]) -> Any:
+    """As settings, obstore would send these keys with the session token of the environment's."""
+    if "AWS_ACCESS_KEY_ID" not in given:
+        return None
+    keys = {
+        "access_key_id": given["AWS_ACCESS_KEY_ID"],
+        "secret_access_key": given.get("AWS_SECRET_ACCESS_KEY", ""),
+        "token": given.get("AWS_SESSION_TOKEN"),
+        "expires_at": None,
+    }
+    return lambda: keys
