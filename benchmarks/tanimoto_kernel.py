@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from headrace.outputs import TopK, start
-from headrace.workloads.molecular.tanimoto_cpu import best_rows, padded
-from headrace.workloads.molecular.tanimoto_cuda import QUAD_BYTES, CudaSearch
+from headrace.workloads.molecular.fingerprints.best_cpu import best_rows, padded
+from headrace.workloads.molecular.fingerprints.best_cuda import QUAD_BYTES, CudaSearch
 
 K = 10
 DENSITY = 0.023

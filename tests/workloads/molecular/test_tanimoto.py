@@ -14,7 +14,7 @@ from headrace.errors import InputError
 from headrace.importers.molecules import import_molecules
 from headrace.job import make_job
 from headrace.testing import check_workload
-from headrace.workloads.molecular import tanimoto_table
+from headrace.workloads.molecular.fingerprints import hit_table
 from headrace.workloads.molecular.tanimoto import Tanimoto
 from support.fingerprints import all_scores, nci_smiles, random_fingerprints, write_store
 
@@ -273,7 +273,7 @@ def test_a_threshold_search_warns_of_exactly_the_queries_that_k_cut(search, tmp_
 
 
 def test_a_table_of_several_blocks_is_whole_and_verifies(search, tmp_path, store, library, monkeypatch):
-    monkeypatch.setattr(tanimoto_table, "_BLOCK_HITS", 7)
+    monkeypatch.setattr(hit_table, "_BLOCK_HITS", 7)
     result = search(store, saved(tmp_path / "q.npy", library[:9]), k=3, threshold=0.05)
     assert hits(result) == expected_hits(all_scores(library, library[:9]), 3, 0.05)
     assert result.table()["id"].to_pylist() == [f"é {hit['row']}" for hit in hits(result)]

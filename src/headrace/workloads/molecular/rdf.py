@@ -23,9 +23,9 @@ from headrace.outputs import Partial, Sum
 from headrace.source import Source
 from headrace.units import KiB
 from headrace.workload import Array, Batch, Chart, Finished, Plan
-from headrace.workloads.molecular.analysis import TrajectoryAverage
-from headrace.workloads.molecular.topology import Selection, Topology
-from headrace.workloads.molecular.trajectory import Trajectory
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage
+from headrace.workloads.molecular.toolkit.topology import Selection, Topology
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 
@@ -159,7 +159,7 @@ class Rdf(TrajectoryAverage):
         return len(tags_a) * len(tags_b) - excluded
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
-        from headrace.workloads.molecular.rdf_cpu import count_frames  # Numba is slow to import
+        from headrace.workloads.molecular.cpu.rdf import count_frames  # Numba is slow to import
 
         search, constants = batch.context, batch.constants
         boxes = constants["boxes"][batch.region["frame"]]

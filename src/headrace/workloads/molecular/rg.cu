@@ -1,7 +1,7 @@
 // From each frame's moments to its radius of gyration. A thread takes a frame, and reads 32 bytes for every
 // 2,048 atoms.
 
-#include "moments.cuh"
+#include "toolkit/moments.cuh"
 
 extern "C" __global__ void gyration(
     const double* partials, long long frames, long long segments, double angstroms,

@@ -10,11 +10,17 @@ from headrace.kernels import CudaSource
 from headrace.outputs import Rows, Sum
 from headrace.source import Source
 from headrace.workload import Batch, Plan
-from headrace.workloads.molecular.analysis import TrajectoryAnalysis, series_chart, with_split_frames
-from headrace.workloads.molecular.moments import THREADS, launch_moments, moments, root_or_nan, scratch
-from headrace.workloads.molecular.splits import find_splits
-from headrace.workloads.molecular.topology import Selection
-from headrace.workloads.molecular.weights import Weighting, Weights
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, series_chart, with_split_frames
+from headrace.workloads.molecular.toolkit.moments import (
+    THREADS,
+    launch_moments,
+    moments,
+    root_or_nan,
+    scratch,
+)
+from headrace.workloads.molecular.toolkit.splits import find_splits
+from headrace.workloads.molecular.toolkit.topology import Selection
+from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 

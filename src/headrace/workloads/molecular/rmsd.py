@@ -9,12 +9,12 @@ import numpy as np
 from headrace.outputs import Rows, Sum
 from headrace.source import Source
 from headrace.workload import Batch, Plan
-from headrace.workloads.molecular.analysis import TrajectoryAnalysis, series_chart, with_split_frames
-from headrace.workloads.molecular.moments import scratch
-from headrace.workloads.molecular.reference import find_reference
-from headrace.workloads.molecular.superposition import Group, Superposition
-from headrace.workloads.molecular.topology import Selection
-from headrace.workloads.molecular.weights import Weighting, Weights
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, series_chart, with_split_frames
+from headrace.workloads.molecular.toolkit.moments import scratch
+from headrace.workloads.molecular.toolkit.reference import find_reference
+from headrace.workloads.molecular.toolkit.superposition import Group, Superposition
+from headrace.workloads.molecular.toolkit.topology import Selection
+from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 
 class Rmsd(TrajectoryAnalysis):

@@ -10,12 +10,12 @@ from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Partial, Sum
 from headrace.source import Source
 from headrace.workload import Batch, Chart, Finished, Plan
-from headrace.workloads.molecular.analysis import TrajectoryAverage, nan_frames, with_split_frames
-from headrace.workloads.molecular.moments import THREADS, blocks, root_or_nan, scratch
-from headrace.workloads.molecular.reference import find_reference
-from headrace.workloads.molecular.splits import Splits
-from headrace.workloads.molecular.superposition import Group, Superposition
-from headrace.workloads.molecular.topology import Selection
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage, nan_frames, with_split_frames
+from headrace.workloads.molecular.toolkit.moments import THREADS, blocks, root_or_nan, scratch
+from headrace.workloads.molecular.toolkit.reference import find_reference
+from headrace.workloads.molecular.toolkit.splits import Splits
+from headrace.workloads.molecular.toolkit.superposition import Group, Superposition
+from headrace.workloads.molecular.toolkit.topology import Selection
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 _THREAD_FRAMES = 64

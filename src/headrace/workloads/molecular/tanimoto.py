@@ -13,10 +13,10 @@ from headrace.formats.compounds.fingerprints import Kind
 from headrace.outputs import Partial, TopK
 from headrace.source import Source
 from headrace.workload import Batch, BlockTable, Finished, Input, Plan, Tolerance, Workload
-from headrace.workloads.molecular.fingerprint_sets import MOST_HITS, Stored, load_queries
-from headrace.workloads.molecular.tanimoto_cpu import best_rows, padded
-from headrace.workloads.molecular.tanimoto_cuda import LEAST_WORKSPACE_BYTES, QUAD_BYTES, CudaSearch
-from headrace.workloads.molecular.tanimoto_table import ID_BYTES, HitTable
+from headrace.workloads.molecular.fingerprints.best_cpu import best_rows, padded
+from headrace.workloads.molecular.fingerprints.best_cuda import LEAST_WORKSPACE_BYTES, QUAD_BYTES, CudaSearch
+from headrace.workloads.molecular.fingerprints.hit_table import ID_BYTES, HitTable
+from headrace.workloads.molecular.fingerprints.sets import MOST_HITS, Stored, load_queries
 
 _HIT_BYTES = 16
 _CORE_BYTES_PER_SECOND = 1e10  # of one query against the library

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.outputs import Partial
 from headrace.workload import Columns
-from headrace.workloads.molecular.fingerprint_sets import Stored
+from headrace.workloads.molecular.fingerprints.sets import Stored
 
 ID_BYTES = 48
 """For each compound that is a hit: its row, and an id of up to about 20 characters."""

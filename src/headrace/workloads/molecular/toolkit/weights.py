@@ -11,7 +11,7 @@ from headrace.formats.trajectories.layout import GUESSED, ORIGINS
 from headrace.formats.trajectories.masses import Masses, Origin, describe, masses_of, replace_guesses
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.structures import Indices
-from headrace.workloads.molecular.topology import Topology
+from headrace.workloads.molecular.toolkit.topology import Topology
 
 Weights = Literal["none", "mass"]
 

@@ -16,8 +16,8 @@ from headrace.formats.trajectories.structures import Indices
 from headrace.kernels import CudaSource, c_type
 from headrace.units import KiB
 from headrace.workload import Array, Batch
-from headrace.workloads.molecular.splits import Splits
-from headrace.workloads.molecular.trajectory import Trajectory
+from headrace.workloads.molecular.toolkit.splits import Splits
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128

@@ -28,7 +28,7 @@ from headrace.formats.trajectories.structures import (
     quiet,
     select_atoms,
 )
-from headrace.workloads.molecular.trajectory import Trajectory
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 Selection = tuple[int, ...] | str | None
 """Atom indices from 0, an MDAnalysis selection, or None for every atom."""

@@ -15,7 +15,7 @@ from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.structures import Indices
 from headrace.kernels import CudaSource, c_type
 from headrace.workload import Array, Batch
-from headrace.workloads.molecular.moments import THREADS, launch_moments, moments, root_or_nan
+from headrace.workloads.molecular.toolkit.moments import THREADS, launch_moments, moments, root_or_nan
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 

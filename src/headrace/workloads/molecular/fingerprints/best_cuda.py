@@ -1,4 +1,4 @@
-"""The Tanimoto search of one batch on a GPU. `tanimoto.cu` explains the method."""
+"""The Tanimoto search of one batch on a GPU. `best.cu` explains the method."""
 
 import math
 from pathlib import Path
@@ -9,7 +9,7 @@ from headrace.kernels import CudaSource
 from headrace.units import MiB
 from headrace.workload import Array
 
-SOURCE = CudaSource(Path(__file__).with_name("tanimoto.cu"))
+SOURCE = CudaSource(Path(__file__).with_name("best.cu"))
 
 QUAD_BYTES = 16
 LEAST_WORKSPACE_BYTES = 8 * MiB

@@ -21,8 +21,8 @@ from headrace.formats.trajectories.structures import Indices
 from headrace.kernels import CudaSource, c_type
 from headrace.units import KiB, MiB
 from headrace.workload import Array, Batch
-from headrace.workloads.molecular.topology import Topology
-from headrace.workloads.molecular.trajectory import Trajectory
+from headrace.workloads.molecular.toolkit.topology import Topology
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 

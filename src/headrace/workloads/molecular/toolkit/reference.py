@@ -15,8 +15,8 @@ from headrace.formats.trajectories.mending import Mender
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.recognition import file_format
 from headrace.formats.trajectories.structures import Indices, open_universe, select_atoms
-from headrace.workloads.molecular.splits import Splits, find_splits
-from headrace.workloads.molecular.topology import Chosen, Topology
+from headrace.workloads.molecular.toolkit.splits import Splits, find_splits
+from headrace.workloads.molecular.toolkit.topology import Chosen, Topology
 
 _MISREAD_BY_REVISION_1 = ("LAMMPSDUMP", "DATA", "HISTORY", "GSD")
 """Formats whose units or image flags revision 1 of the workloads ignored. See `Plan.revision`."""

@@ -12,9 +12,9 @@ from headrace.formats.trajectories.structures import Indices
 from headrace.outputs import Partial
 from headrace.source import Source
 from headrace.workload import Array, Batch, Chart, Finished, Input, Plan, Tolerance, Workload
-from headrace.workloads.molecular.splits import Splits
-from headrace.workloads.molecular.topology import Topology
-from headrace.workloads.molecular.trajectory import Trajectory
+from headrace.workloads.molecular.toolkit.splits import Splits
+from headrace.workloads.molecular.toolkit.topology import Topology
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 # `nan_frames` also counts split frames, in its upper half. A further output would keep the runs that version
 # 0.1.0 left unfinished from resuming.

@@ -1,0 +1,1 @@
+"""What trajectory workloads are made of. `headrace.molecular` exports the public names."""
