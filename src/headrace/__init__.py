@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     from headrace.settings import Settings as Settings
     from headrace.workload import Batch as Batch
     from headrace.workload import Chart as Chart
+    from headrace.workload import Device as Device
     from headrace.workload import Finished as Finished
     from headrace.workload import Input as Input
     from headrace.workload import Plan as Plan
     from headrace.workload import Tolerance as Tolerance
+    from headrace.workload import Tunable as Tunable
     from headrace.workload import Workload as Workload
     from headrace.workloads.functions import over_rows as over_rows
     from headrace.workloads.functions import over_tiles as over_tiles
@@ -42,6 +44,7 @@ _HOMES = {
     "ByKey": "outputs",
     "Chart": "workload",
     "CudaSource": "kernels",
+    "Device": "workload",
     "Extremes": "outputs",
     "Finished": "workload",
     "HeadraceError": "errors",
@@ -56,6 +59,7 @@ _HOMES = {
     "Tiles": "outputs",
     "Tolerance": "workload",
     "TopK": "outputs",
+    "Tunable": "workload",
     "Tuning": "api.tune",
     "Workload": "workload",
     "batches": "api.batches",

@@ -3,16 +3,18 @@
 A workload plans once and computes batch by batch. Reading, streams, merging and checkpoints are not its job.
 """
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from headrace.errors import InputError
 from headrace.outputs import Output, Partial
 from headrace.source import Coordinate, Source, Variable
 
@@ -20,6 +22,7 @@ Array = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
 
 Boundary = Literal["nan", "constant", "reflect", "mirror", "nearest", "wrap", "valid"]
+Value = TypeVar("Value", bool, int, float, str)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,26 @@ class Plan:
     finish_in_slices: bool = False
     """Whether `finish` reads the arrays of `ByKey` and `TopK` only as `array[a:b]` or `array[a:b, c:d]`.
     Large ones then stay on disk, and need not fit in the budget."""
+    state_bytes: int | None = None
+    """The size of what `Workload.setup` returns. By default `setup` runs on the CPU while the job is planned, and
+    the arrays in its result are measured. Give a size where that would miss memory, or where it needs a GPU."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a workload will compute, as `Workload.setup` is told.
+
+    Example:
+        >>> def setup(self, device):
+        ...     return device.xp.asarray(np.load(self.weights))
+    """
+
+    kind: str
+    """`cpu` or `cuda`."""
+    label: str
+    """`cpu`, or the GPU with its number, such as `cuda:1`. PyTorch takes it as a device."""
+    xp: ModuleType
+    """`numpy` or `cupy`."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +168,8 @@ class Batch:
     """`Plan.context`, on the host."""
     xp: ModuleType
     """`numpy` or `cupy`."""
+    state: Any = None
+    """What `Workload.setup` returned for this device. Every batch gets the same object, several at once."""
 
     def __getitem__(self, name: str) -> Array:
         return self.inputs[name]
@@ -229,6 +254,65 @@ class Tolerance:
     """A share of the expected value."""
 
 
+MODEL_TOLERANCE = Tolerance(absolute=1e-4, relative=1e-4)
+"""The default of a workload with a `setup`. A float32 network sums in another order on each device."""
+
+
+def Tunable(default: Value, candidates: Iterable[Value]) -> Value:
+    """Declare a parameter that changes a workload's speed, but not its answer.
+
+    It is no part of the job's identity, so a run may resume under another value.
+
+    Args:
+        default: Its value where none is given.
+        candidates: The numbers or words that are worth trying. The default is always among them.
+
+    Returns:
+        A pydantic field, to stand as the default of a workload's field or of a function's parameter.
+
+    Raises:
+        InputError: A value is neither a number nor text.
+
+    Example:
+        >>> class Score(Workload):
+        ...     block: int = Tunable(256, [64, 256, 1024])
+        >>> tunables(Score)
+        {'block': (64, 256, 1024)}
+    """
+    is_list = isinstance(candidates, Iterable) and not isinstance(candidates, str)
+    given = [default, *candidates] if is_list else []
+    plain = [value.item() if isinstance(value, np.generic) else value for value in given]
+    if not plain or not all(isinstance(value, int | float | str) for value in plain):
+        raise InputError(
+            f"Tunable({default!r}, {candidates!r}) needs a default and a list of numbers or words, "
+            "as in Tunable(256, [64, 256, 1024])."
+        )
+    values = list(dict.fromkeys(plain[1:] + plain[:1]))
+    return cast(Value, Field(plain[0], json_schema_extra={"candidates": values}))
+
+
+def tunables(workload: "Workload | type[Workload]") -> dict[str, tuple[Any, ...]]:
+    """The candidates of each of a workload's `Tunable` parameters."""
+    cls = workload if isinstance(workload, type) else type(workload)
+    extras: dict[str, Any] = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+    return {
+        name: tuple(extra["candidates"])
+        for name, extra in extras.items()
+        if isinstance(extra, dict) and "candidates" in extra
+    }
+
+
+def has_setup(cls: "type[Workload]") -> bool:
+    """Whether the class overrides `setup`. A method of that name that takes no device is the author's own."""
+    if cls.setup is Workload.setup:
+        return False
+    try:
+        inspect.signature(cls.setup).bind("self", "device")
+    except TypeError:
+        return False
+    return True
+
+
 class Workload(BaseModel):
     """An analysis. Its fields are its parameters, and the first line of its docstring describes it.
 
@@ -262,6 +346,8 @@ class Workload(BaseModel):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
+        if has_setup(cls) and cls.tolerance is Workload.tolerance:
+            cls.tolerance = MODEL_TOLERANCE
 
     @abstractmethod
     def plan(self, source: Source) -> Plan:
@@ -277,18 +363,29 @@ class Workload(BaseModel):
             InputError: The input or the parameters cannot work.
         """
 
+    def setup(self, device: Device) -> Any:
+        """Load what every batch needs, such as a model. A job calls it once in each process, for each device.
+
+        Args:
+            device: Where the batches will be.
+
+        Returns:
+            Anything. `compute` gets it as `batch.state`, and the memory budget counts it.
+        """
+        return None
+
     @abstractmethod
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         """Compute one batch.
 
-        It runs on several threads at once, so it keeps no state and starts no threads. Without a `kernel` it
+        It runs on several threads at once, so it changes no state and starts no threads. Without a `kernel` it
         also runs on the GPU, through `batch.xp`. An exception ends the run as a `WorkloadError`.
 
         Args:
             batch: The inputs, which must not be changed.
 
         Returns:
-            For each name in `Plan.outputs`, an array or a reduction's tuple of arrays.
+            For each name in `Plan.outputs`, an array or a reduction's tuple of arrays. PyTorch's tensors serve too.
         """
 
     def kernel(self, batch: Batch) -> Mapping[str, Any]:

@@ -12,13 +12,15 @@ from headrace.engine.planning.passes import Member, Pass
 from headrace.engine.sinks.base import Key
 from headrace.errors import WorkloadError, users_code
 from headrace.workload import Array, Batch
+from headrace.workloads.models import pytorch
+from headrace.workloads.models.setup import as_workloads_see
 
 Outputs = dict[Key, tuple[Array, ...]]
 """Each output's arrays, on the device and of the declared type."""
 
 
 class Computer:
-    """The compute stage of one pass. It puts the plans' constants on the device through `stream`."""
+    """The compute stage of one pass. It puts the plans' constants and models on the device through `stream`."""
 
     def __init__(self, work: Pass, device: Device, stream: Stream) -> None:
         self._work, self._device = work, device
@@ -28,6 +30,8 @@ class Computer:
 
     def _uploaded(self, member: Member) -> dict[str, Array]:
         xp = self._device.xp
+        if member.setup:  # Here, so that no batch's time includes the loading.
+            member.setup.state(as_workloads_see(self._device))
         return {name: xp.asarray(value, order="C") for name, value in member.plan.constants.items()}
 
     @ranged("compute")
@@ -72,10 +76,12 @@ def compute_member(
 ) -> Outputs:
     sides = dict(zip(member.plan.split, region, strict=True))
     lengths = {dim: side.stop - side.start for dim, side in sides.items()}
-    batch = Batch(inputs, sides, constants, member.plan.context, device.xp)
+    seen = as_workloads_see(device)
+    state = member.setup.state(seen) if member.setup else None
+    batch = Batch(inputs, sides, constants, member.plan.context, device.xp, state)
     where = f"{member.name}, on the batch {describe(sides)},"
     # The device's faults become headrace's errors first, so that they are not blamed on the workload.
-    with users_code(where), device.bound():
+    with users_code(where), device.bound(), pytorch.computing(seen, has_model=member.setup is not None):
         answer = (member.workload.kernel if device.kind == "cuda" else member.workload.compute)(batch)
         if not isinstance(answer, Mapping) or answer.keys() != member.plan.outputs.keys():
             found = list(answer) if isinstance(answer, Mapping) else f"a {type(answer).__name__}"
@@ -84,7 +90,11 @@ def compute_member(
             )
         return {
             (member.name, name): sink.checked(
-                name, answer[name], lengths, device.xp, f"{where} returned {name!r}"
+                name,
+                pytorch.as_arrays(answer[name], device.xp),
+                lengths,
+                device.xp,
+                f"{where} returned {name!r}",
             )
             for sink in member.sinks
             for name in sink.outputs

@@ -32,6 +32,7 @@ from headrace.engine.planning.step import Step
 from headrace.engine.resume.markers import Markers
 from headrace.errors import DeviceFaultError
 from headrace.settings import Settings
+from headrace.workloads.models import pytorch
 
 STALL_SECONDS = 300
 """How long the device may take to decode one batch before the run is ended."""
@@ -81,6 +82,8 @@ class Engine:
             self._writer = Writer(step, schedule, device, slabs or device, resources)
             self._committers = resources.enter_context(ThreadPoolExecutor(_COMMITTERS, "headrace commit"))
             computer = Computer(step.work, device, self._loader.lanes[0].stream)
+            if device.kind != "cuda" and any(member.setup for member in step.work.members):
+                resources.enter_context(pytorch.one_thread())  # Only now, since `setup` may have imported it.
             stages = Stages(
                 self._loader.read, self._loader.decode, computer.compute, self._writer.write, Lane.release
             )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from headrace.engine.sinks.registry import sink_class
 from headrace.errors import InputError, users_code
 from headrace.source import Source, Variable
 from headrace.workload import Plan, Workload
+from headrace.workloads.models.setup import Setup, new_setup
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,12 @@ class Member:
     """By output. They travel with the member, so a worker needs no registry."""
     final: bool = True
     """Whether its outputs are results."""
+    setup: Setup | None = None
+    """Gives `batch.state`, where the workload has a `setup`."""
+    state_bytes: int = 0
+    """What that state takes, on the host and again on a GPU."""
+    state_digest: str | None = None
+    """Stands for the state in the job's identity, where no parameter names its file."""
 
     @property
     def main(self) -> PlannedInput:
@@ -154,8 +161,12 @@ def plan_passes(workloads: Sequence[Workload], source: Source) -> list[Pass]:
 
 
 def _chain(name: str, workload: Workload, source: Source, *, final: bool) -> list[Member]:
+    setup = new_setup(workload)
     with users_code(f"Planning {name}", InputError):
         member = make_member(name, workload, workload.plan(source), final=final)
+    if setup:
+        size_bytes, digest = setup.describe(member.plan.state_bytes)
+        member = replace(member, setup=setup, state_bytes=size_bytes, state_digest=digest)
     earlier = member.plan.earlier
     return [*(_chain(earlier_name(member), earlier, source, final=False) if earlier else ()), member]
 

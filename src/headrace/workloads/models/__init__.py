@@ -1,0 +1,1 @@
+"""Trained models: loading them once, and the `predict` workload."""

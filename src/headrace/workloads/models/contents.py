@@ -1,0 +1,108 @@
+"""The size and a digest of the numbers that a model holds, whatever library it is from."""
+
+import contextlib
+import hashlib
+import pickle
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from headrace.workload import Workload
+
+_LONG_TEXT = 256
+"""Longer text is taken for a serialised model, as LightGBM's is. Shorter text may be a path or a host's name."""
+_SKIPPED = "skipped"
+
+
+class Contents(pickle.Pickler):
+    """Pickling is the one walk that reaches into every library's objects. Nothing is written."""
+
+    def __init__(self, state: Any, *, with_digest: bool) -> None:
+        super().__init__(_Nowhere(), protocol=4)
+        self.size_bytes = 0
+        self.is_partial = False
+        """Whether some object could not be looked into."""
+        self._hash = hashlib.sha256() if with_digest else None
+        self._seen: dict[int, Any] = {}
+        try:
+            self.dump(state)
+        except Exception:
+            self.is_partial = True
+
+    @property
+    def digest(self) -> str | None:
+        return self._hash.hexdigest() if self._hash else None
+
+    def persistent_id(self, thing: Any) -> str | None:
+        """Count what holds numbers. Any answer but None keeps the walk out of the thing."""
+        if isinstance(thing, float):
+            self._add(repr(thing).encode())
+        elif isinstance(thing, bytes | bytearray):
+            self._add(thing)
+        elif isinstance(thing, str) and len(thing) > _LONG_TEXT:
+            self._add(thing.encode(errors="replace"))
+        elif _is_tensor(thing) or (isinstance(thing, np.ndarray) and not thing.dtype.hasobject):
+            if id(thing) not in self._seen:
+                self._seen[id(thing)] = thing  # Held, so that no other array gets its id.
+                self._add_array(thing)
+        elif not isinstance(thing, ModuleType | Workload):
+            return None
+        return _SKIPPED
+
+    def reducer_override(self, thing: Any) -> Any:
+        if thing is _holding:
+            return NotImplemented
+        if isinstance(thing, type | BuiltinFunctionType):
+            return _holding, ()
+        if isinstance(thing, FunctionType):
+            return _holding, (), _captured(thing)
+        if _is_torch_module(thing):  # Exported and scripted ones do not pickle.
+            return _holding, (), [*thing.parameters(), *thing.buffers()]
+        try:
+            reduced = thing.__reduce_ex__(4)
+        except Exception:
+            self.is_partial = True
+            return _holding, ()
+        return (_holding, ()) if isinstance(reduced, str) else (_holding, *reduced[1:5])
+
+    def _add(self, content: Any) -> None:
+        self.size_bytes += len(content)
+        if self._hash:
+            self._hash.update(content)
+
+    def _add_array(self, array: Any) -> None:
+        self.size_bytes += array.nbytes
+        if not self._hash:
+            return
+        if _is_tensor(array):
+            array = array.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+        # The bytes between a record's fields hold anything.
+        for values in [array[name] for name in array.dtype.names] if array.dtype.names else [array]:
+            self._hash.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+
+class _Nowhere:
+    def write(self, content: Any) -> None:
+        return
+
+
+def _holding() -> None:
+    """Stands for every class and function, so that the walk needs none of them to be importable."""
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    values = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # An empty cell.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _is_tensor(thing: Any) -> bool:
+    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].Tensor)
+
+
+def _is_torch_module(thing: Any) -> bool:
+    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].nn.Module)

@@ -1,0 +1,112 @@
+"""Calling a workload's `setup` once for each process and device, and keeping its result for as long as the job.
+
+A state does not outlive its job: `setup` may read a file that headrace knows nothing of, and the next job must
+see that file as it is then.
+"""
+
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.errors import InputError, WorkloadError, users_code
+from headrace.workload import Device, Workload, has_setup
+from headrace.workloads.models import pytorch
+from headrace.workloads.models.contents import Contents
+
+CPU = Device("cpu", "cpu", np)
+
+_by_token: "weakref.WeakValueDictionary[str, Setup]" = weakref.WeakValueDictionary()
+_by_workload: "weakref.WeakValueDictionary[int, Setup]" = weakref.WeakValueDictionary()
+"""By the `id` of a workload, which its `Setup` keeps alive."""
+_shared: "ContextVar[list[Setup] | None]" = ContextVar("shared setups", default=None)
+
+
+def as_workloads_see(device: Any) -> Device:
+    """One of the engine's devices. To a workload the test device is the CPU."""
+    return Device("cuda", device.label, device.xp) if device.kind == "cuda" else CPU
+
+
+class Setup:
+    """One workload's states in one job. It is pickled without them, so each process makes its own."""
+
+    def __init__(self, workload: Workload, token: str) -> None:
+        self.workload, self._token = workload, token
+        self._states: dict[str, Any] = {}
+        self._lock = threading.RLock()  # The state for a GPU may be made from the CPU's.
+        _by_token[token] = _by_workload[id(workload)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.workload, self._token)
+
+    def state(self, device: Device) -> Any:
+        """For a GPU, call it in a thread that is bound to that GPU."""
+        with self._lock:
+            if device.label not in self._states:
+                self._states[device.label] = self._load(device)
+            return self._states[device.label]
+
+    def _load(self, device: Device) -> Any:
+        what = f"The setup of {self.workload.name} on {device.label}"
+        with users_code(what, InputError if device.kind == "cpu" else WorkloadError), pytorch.loading(device):
+            return type(self.workload).setup(self.workload, device)
+
+    def describe(self, declared_bytes: int | None) -> tuple[int, str | None]:
+        """The state's size, and a digest of it unless a parameter names a file, which then stands for it."""
+        files = [value for _, value in self.workload if isinstance(value, Path) and value.is_file()]
+        if declared_bytes is not None and CPU.label not in self._states:
+            return declared_bytes, None
+        contents = Contents(self.state(CPU), with_digest=not files)
+        size_bytes = contents.size_bytes
+        if contents.is_partial:  # What cannot be looked into takes about as much as its file.
+            size_bytes = max(size_bytes, sum(file.stat().st_size for file in files))
+        return size_bytes if declared_bytes is None else declared_bytes, contents.digest
+
+
+def _received(workload: Workload, token: str) -> Setup:
+    return _by_token.get(token) or Setup(workload, token)
+
+
+def new_setup(workload: Workload) -> Setup | None:
+    """The `Setup` for a job that is about to plan this workload; None if the workload has no `setup`."""
+    if not has_setup(type(workload)):
+        return None
+    shared = _shared.get()
+    for setup in shared or ():
+        if _are_alike(setup.workload, workload):
+            return setup
+    setup = Setup(workload, uuid.uuid4().hex)
+    if shared is not None:
+        shared.append(setup)
+    return setup
+
+
+def state_of(workload: Workload, device: Device = CPU) -> Any:
+    """The state that batches will get, for a workload that needs it already in `plan`."""
+    setup = _by_workload.get(id(workload)) or new_setup(workload)
+    return setup.state(device) if setup else None
+
+
+@contextmanager
+def sharing_states() -> Iterator[None]:
+    """Jobs that are planned in this block load their models once between them, if their parameters are equal."""
+    outer = _shared.get()
+    token = _shared.set([] if outer is None else outer)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def _are_alike(a: Workload, b: Workload) -> bool:
+    def is_same(ours: Any, theirs: Any) -> bool:
+        is_plain = isinstance(ours, str | int | float | Path | list | tuple) and type(ours) is type(theirs)
+        return ours is theirs or (is_plain and repr(ours) == repr(theirs))
+
+    return type(a) is type(b) and all(is_same(value, getattr(b, name)) for name, value in a)
