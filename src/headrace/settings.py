@@ -70,6 +70,8 @@ class Settings(BaseModel):
     """Address of a running Dask cluster."""
     overwrite: bool = False
     """Replace the results that are in the output folder."""
+    update: bool = False
+    """The input has grown or changed: redo only the parts that rest on something new."""
     cache: Path | None = None
     """A folder that keeps chunks of a remote store for later runs."""
     strict: bool = False

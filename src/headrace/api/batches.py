@@ -27,7 +27,7 @@ from headrace.units import MiB, parse_bytes
 from headrace.workload import Array, Input, Plan
 from headrace.workloads.general.copy import Copy
 
-_OF_RUNS_ONLY = ("workers", "scheduler", "part_size", "overwrite")
+_OF_RUNS_ONLY = ("workers", "scheduler", "part_size", "overwrite", "update")
 _LARGEST_ROW_BYTES = 256 * MiB
 
 

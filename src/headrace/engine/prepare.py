@@ -22,6 +22,7 @@ from headrace.engine.resume.identity import (
     Identity,
     differences,
     facts_from_json,
+    job_differences,
     make_identity,
     parameter_files,
     source_facts,
@@ -111,6 +112,12 @@ class Planned:
                 "unnoticed. If there was one, run it into a new folder."
             )
         return differences(before, self.identity)
+
+    def job_changes_since(self, manifest: Manifest) -> list[str]:
+        """Those changes that `update` does not take, since they are not the input's."""
+        if manifest.format == 1:
+            return format_1.job_differences(manifest.identity, self.identity, self.job.workloads)
+        return job_differences(facts_from_json(manifest.identity), self.identity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,6 +262,8 @@ def _can_resume(planned: Planned, found: Manifest, machine: Machine, output: Out
         changes = list(changed_chunks(steps))
     if job.settings.overwrite:
         return not changes and found.device_kind == machine.kind
+    if changes and job.settings.update and not planned.job_changes_since(found):
+        return False
     if changes:
         shown = changes if len(changes) <= 6 else [*changes[:5], f"and {len(changes) - 5} more"]
         raise InputError(

@@ -47,6 +47,12 @@ def differences(
     return changes or list(_array_changes(before, written, seen))
 
 
+def job_differences(before: Mapping[str, Any], now: Identity, workloads: Sequence[Workload]) -> list[str]:
+    """Those differences that make it another job, and not the same job on an input that has changed."""
+    phrases = _workload_phrases(now, workloads) | {"the store": (STORE, now.facts[STORE])}
+    return list(_phrase_changes(before, phrases, now))
+
+
 def parts_with_infinite_means(step: Step) -> set[int]:
     """Format 1 merged an infinite mean into NaN, so parts that hold either must be done again."""
     markers, spoilt = Markers(step), set()

@@ -52,6 +52,7 @@ _PHRASES = {
     "array": "the {detail} of {subject}",
     "coordinate": "the coordinate {subject}",
 }
+_KINDS_OF_THE_JOB = ("source", "parameter", "code", "value")
 _LONGEST_SHOWN_ARRAY = 64
 
 Facts = dict[Key, Any]
@@ -232,6 +233,18 @@ def differences(before: Facts, now: Identity) -> list[str]:
     if before.get(WORKLOADS) != now.facts[WORKLOADS]:
         one_sided = []  # They follow from that.
     return list(dict.fromkeys(changed + one_sided))
+
+
+def job_differences(before: Facts, now: Identity) -> list[str]:
+    """Those differences that make it another job, and not the same job on an input that has changed."""
+    shares_a_file = any(key.kind == "input" and key in now.facts for key in before)
+
+    def of_the_job(facts: Facts) -> Facts:
+        # A list of files goes by its first, and another may have come before that.
+        keys = {WORKLOADS} if shares_a_file else {WORKLOADS, STORE}
+        return {key: value for key, value in facts.items() if key in keys or key.kind in _KINDS_OF_THE_JOB}
+
+    return differences(of_the_job(before), Identity(of_the_job(now.facts), now.defaults))
 
 
 def describe_change(key: Key, before: Any, now: Any) -> str:
