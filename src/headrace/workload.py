@@ -412,3 +412,17 @@ class Workload(BaseModel):
                 for i, values in enumerate(arrays)
             }
         )
+
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """Say what `compute` uses of the plan for a region. An update does a part again when any of that changes.
+
+        Override it where the plan holds something that changes as the input grows, such as a value for each frame.
+
+        Args:
+            plan: What `plan` returned.
+            region: A part's place along each split dimension, as in `Batch.region`.
+
+        Returns:
+            Values under any names. By default all constants, and the context.
+        """
+        return {**plan.constants, "context": plan.context}

@@ -69,7 +69,7 @@ class Axis:
 
     def cover(self, start: int, stop: int) -> tuple[Indexes, Positions]:
         """The chunks that hold these positions and their halo, and where in those chunks each lies."""
-        stored = self._stored(start, stop)
+        stored = self.stored(start, stop)
         run, listed = stored.run, np.concatenate([stored.head, stored.tail])
         chunks = np.arange(run[0] // self.chunk, run[-1] // self.chunk + 1) if run else listed[:0]
         if len(listed):
@@ -88,7 +88,7 @@ class Axis:
     def count_chunks(self, starts: Indexes, stops: Indexes) -> Indexes:
         """How many chunks cover each of these intervals."""
         if isinstance(self.selected, range) and not (any(self.halo) and self.boundary == "wrap"):
-            low, high = self._widened(starts, stops)
+            low, high = self.widened(starts, stops)
             last = np.minimum(high, len(self.selected)) - 1
             first, last = (self.selected.start + i * self.selected.step for i in (np.maximum(low, 0), last))
             counts: Indexes = np.minimum(last // self.chunk - first // self.chunk + 1, high - low)
@@ -97,12 +97,12 @@ class Axis:
             [len(self.cover(a, b)[0]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
         )
 
-    def _widened(self, start: Any, stop: Any) -> tuple[Any, Any]:
+    def widened(self, start: Any, stop: Any) -> tuple[Any, Any]:
         before, after = self.halo
         return (start, stop + before + after) if self.boundary == "valid" else (start - before, stop + after)
 
-    def _stored(self, start: int, stop: int) -> Positions:
-        low, high = self._widened(start, stop)
+    def stored(self, start: int, stop: int) -> Positions:
+        low, high = self.widened(start, stop)
         count = len(self.selected)
         inside = self.selected[max(low, 0) : min(high, count)]
         head, tail = self._beyond(np.arange(low, 0)), self._beyond(np.arange(count, high))

@@ -6,7 +6,7 @@ narrowest width, no pair is within it in two images.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -128,6 +128,10 @@ class Rdf(TrajectoryAverage):
             finish_scratch_bytes=_FINISH_BIN_BYTES * self.bins,
             core_bytes_per_second=trajectory.frame_bytes * _CORE_PAIRS_PER_SECOND / (near + 50 * listed),
         )
+
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """The cells follow the smallest box of all frames, but change no count."""
+        return super().rests_on(replace(plan, context=replace(plan.context, cells=(), reach=())), region)
 
     def _fitting_r_max(self, narrowest: Floats, frames: range) -> float:
         limit = float(narrowest.min()) / 2

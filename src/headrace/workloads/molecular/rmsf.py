@@ -1,6 +1,7 @@
 """Fluctuation of each atom about its mean position."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +90,10 @@ class Rmsf(TrajectoryAverage):
             revision=2 if splits.mender or corrected else 1,
             **scratch(trajectory, splits, fit.atoms, chosen.atoms),
         )
+
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """Only `finish` uses the number of frames."""
+        return super().rests_on(replace(plan, context=plan.context._replace(frame_count=0)), region)
 
     def _mean_structure(self) -> "MeanStructure":
         fit = self.select if self.fit is None else self.fit

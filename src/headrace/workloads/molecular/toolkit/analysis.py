@@ -19,6 +19,8 @@ from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 # `nan_frames` also counts split frames, in its upper half. A further output would keep the runs that version
 # 0.1.0 left unfinished from resuming.
 _ONE_SPLIT_FRAME = 1 << 32
+_PER_FRAME = ("boxes", "inverse_boxes")
+"""The constants that have a row for each frame."""
 
 
 class TrajectoryAnalysis(Workload):
@@ -51,6 +53,22 @@ class TrajectoryAnalysis(Workload):
         if mends_or_watches or is_users_subclass:  # Both may look at other atoms.
             return {"positions": trajectory.input}
         return {"positions": replace(trajectory.input, used={"atom": np.concatenate(groups)})}
+
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """Of the boxes, a part uses only those of its own frames."""
+        frames = region["frame"]
+        context = list(plan.context) if isinstance(plan.context, tuple) else [plan.context]
+        for place, item in enumerate(context):
+            if isinstance(item, Splits):
+                context[place] = (
+                    item.mender,
+                    None if item.boxes is None else item.boxes[frames],
+                    item.angstroms,
+                )
+        constants = {
+            name: value[frames] if name in _PER_FRAME else value for name, value in plan.constants.items()
+        }
+        return constants | {"context": context}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         return self.finished({}, merged, f"Their {self.name} is NaN.")
