@@ -16,7 +16,7 @@ from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.publish import with_constants
 from headrace.engine.resume.folder import OutputFolder
-from headrace.errors import InputError
+from headrace.errors import InputError, WorkloadError
 from headrace.job import Store, Workloads, make_job
 from headrace.settings import Settings
 from headrace.storage import versions
@@ -27,6 +27,7 @@ from headrace.verification.results import ResultCheck
 
 _SAMPLE_BYTES, _SAMPLE_CORE_SECONDS = 512 * MiB, 30
 _ROUNDING = "It differs from a float64 computation, but agrees with one in the workload's own float type."
+_NO_FLOAT64 = "It cannot take float64, so it was recomputed in its own float type."
 
 
 @dataclass(frozen=True)
@@ -127,15 +128,27 @@ def verify(
 
 
 def _finding(member: Member, make_audit: Callable[..., ResultCheck], out: Path) -> dict[str, Any]:
-    """A threshold or a long sum in float32 may rightly differ from float64, so that gets a second look."""
+    """A threshold or a long sum in float32 may rightly differ from float64, so that gets a second look.
+
+    So does a workload that cannot take float64 at all, as a float32 network cannot.
+    """
 
     def passes(audit: ResultCheck) -> bool:
         audit.compare(out)
         return all(errors.ok for errors in audit.errors.values())
 
     audit, note = make_audit(widen=True), ""
-    if not (ok := passes(audit)) and can_widen(member) and (ok := passes(narrow := make_audit(widen=False))):
-        audit, note = narrow, _ROUNDING
+    try:
+        ok = passes(audit)
+    except WorkloadError:
+        if not can_widen(member):
+            raise
+        audit, note = make_audit(widen=False), _NO_FLOAT64
+        ok = passes(audit)
+    if not ok and not note and can_widen(member):
+        narrow = make_audit(widen=False)
+        if passes(narrow):
+            audit, ok, note = narrow, True, _ROUNDING
     return {
         "name": member.name,
         "ok": ok,

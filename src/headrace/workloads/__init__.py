@@ -14,4 +14,5 @@ BUILT_IN = {
     "bioclim": "headrace.workloads.ecology.bioclim:Bioclim",
     "focal": "headrace.workloads.ecology.focal:Focal",
     "zonal": "headrace.workloads.ecology.zonal:Zonal",
+    "predict": "headrace.workloads.models.predict:Predict",
 }

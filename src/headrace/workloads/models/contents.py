@@ -58,7 +58,7 @@ class Contents(pickle.Pickler):
             return _holding, ()
         if isinstance(thing, FunctionType):
             return _holding, (), _captured(thing)
-        if _is_torch_module(thing):  # Exported and scripted ones do not pickle.
+        if _is_torch_model(thing):  # Exported and scripted ones do not pickle.
             return _holding, (), [*thing.parameters(), *thing.buffers()]
         try:
             reduced = thing.__reduce_ex__(4)
@@ -104,5 +104,6 @@ def _is_tensor(thing: Any) -> bool:
     return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].Tensor)
 
 
-def _is_torch_module(thing: Any) -> bool:
-    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].nn.Module)
+def _is_torch_model(thing: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.nn.Module | torch.export.ExportedProgram)

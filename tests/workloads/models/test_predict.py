@@ -1,0 +1,293 @@
+"""`predict` beside scikit-learn's own methods."""
+
+import sys
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing, svm, tree
+from sklearn.model_selection import GridSearchCV
+
+import headrace
+from headrace.testing import check_workload
+from headrace.workloads.models import trees
+from headrace.workloads.models.estimators import from_estimator
+from headrace.workloads.models.features import Features
+from support import fingerprints
+from support.nvrtc import compile_cuda
+from support.rasters import close, noise
+
+NAMES = ["heat", "rain", "slope", "soil", "cover"]
+TRAINING = noise((300, 5), dtype="f8") * [1, 100, 0.01, 1, 1e4]
+SIGNAL = TRAINING[:, 0] + TRAINING[:, 1] / 100 * TRAINING[:, 3] + noise(300, seed=1)
+TARGETS = {
+    "two": SIGNAL > 0,
+    "three": np.array([7, 3, 20])[np.digitize(SIGNAL, [-1, 1])],
+    "many": np.arange(300) % 19,
+    "amount": 1000 * np.exp(SIGNAL / 3),
+    "amounts": np.stack([SIGNAL, SIGNAL**2, -SIGNAL], axis=1),
+}
+CASES = [
+    (ensemble.RandomForestClassifier(10), "two", "trees"),
+    (ensemble.RandomForestClassifier(6, class_weight="balanced", max_leaf_nodes=20), "three", "trees"),
+    (ensemble.ExtraTreesClassifier(5, min_samples_leaf=2), "many", "trees"),
+    (ensemble.RandomForestRegressor(7), "amount", "trees"),
+    (ensemble.ExtraTreesRegressor(4), "amounts", "trees"),
+    (tree.DecisionTreeClassifier(min_samples_split=999), "three", "trees"),
+    (ensemble.HistGradientBoostingClassifier(max_iter=9), "two", "trees"),
+    (ensemble.HistGradientBoostingClassifier(max_iter=5), "three", "trees"),
+    (ensemble.HistGradientBoostingRegressor(max_iter=9, loss="poisson"), "amount", "trees"),
+    (GridSearchCV(tree.DecisionTreeRegressor(), {"max_depth": [2, 3]}, cv=2), "amount", "trees"),
+    (linear_model.LinearRegression(), "amounts", "linear"),
+    (linear_model.Ridge(fit_intercept=False), "amount", "linear"),
+    (linear_model.PoissonRegressor(solver="newton-cholesky"), "amount", "linear"),
+    (linear_model.LogisticRegression(solver="liblinear"), "two", "linear"),
+    (linear_model.LogisticRegression(solver="newton-cholesky"), "many", "linear"),
+    (linear_model.RidgeClassifier(), "three", "linear"),
+    (svm.LinearSVC(), "two", "linear"),
+    (neighbors.KNeighborsClassifier(), "three", "host"),
+    (pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge()), "amounts", "host"),
+]
+
+
+def trained(estimator, target, values=TRAINING):
+    if "random_state" in estimator.get_params():
+        estimator.set_params(random_state=0)
+    return estimator.fit(values, TARGETS[target])
+
+
+def forest(target="two", named=False):
+    values = pd.DataFrame(TRAINING, columns=NAMES) if named else TRAINING
+    return trained(ensemble.RandomForestClassifier(5), target, values)
+
+
+def answer_of(model, values, device, count=None):
+    """The model's own answer for (rows, columns), without the engine."""
+    xp = np if device == "cpu" else pytest.importorskip("cupy")
+    count = count or values.shape[1]
+    model = model if device == "cpu" else model.on(headrace.Device("cuda", "cuda:0", xp))
+    answer = model.answer(Features(xp.asarray(values), count, xp), model.count_outputs(count))
+    return [None if array is None else (array if xp is np else array.get()).T for array in answer]
+
+
+def require_same(estimator, model, answer, values):
+    prediction, probability = answer
+    if model.classes is None:
+        close(prediction.squeeze(), estimator.predict(values), rtol=1e-9, atol=1e-9)
+    else:
+        assert model.classes[prediction[:, 0].astype(int)].tolist() == estimator.predict(values).tolist()
+    assert (probability is None) == (not hasattr(estimator, "predict_proba"))
+    if probability is not None:
+        close(probability, estimator.predict_proba(values), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(("estimator", "target", "route"), CASES, ids=lambda case: str(case)[:26])
+def test_a_model_answers_as_scikit_learn_does_and_with_nan_for_a_missing_feature(
+    estimator, target, route, device
+):
+    model = from_estimator(trained(estimator, target))
+    assert model.route == route
+    for dtype, order in (("f4", "F"), ("f8", "C")):
+        values = np.concatenate([TRAINING[:3], TRAINING, TRAINING * noise((300, 5), seed=2)]).astype(
+            dtype, order
+        )
+        values[[0, 1, 2], [0, 2, 4]] = np.nan, np.inf, -np.inf
+        answer = answer_of(model, values, device)
+        assert all(np.isnan(array[:3]).all() for array in answer if array is not None)
+        whole = values[3:].astype("f8" if route == "linear" else dtype)
+        require_same(estimator, model, [a if a is None else a[3:] for a in answer], whole)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("kind", [ensemble.ExtraTreesRegressor, ensemble.HistGradientBoostingRegressor])
+def test_values_at_and_beside_each_threshold_take_scikit_learns_branch(kind, dtype, device):
+    estimator = trained(
+        kind(**{"max_iter" if "Hist" in kind.__name__ else "n_estimators": 3}), "amount", TRAINING[:, :1]
+    )
+    if hasattr(estimator, "estimators_"):
+        thresholds = np.concatenate([each.tree_.threshold for each in estimator.estimators_])
+    else:
+        thresholds = np.concatenate([each.nodes["num_threshold"] for (each,) in estimator._predictors])
+    at = thresholds.astype(dtype)
+    values = np.concatenate([at, np.nextafter(at, np.inf), np.nextafter(at, -np.inf)])[:, None]
+    (prediction, _) = answer_of(from_estimator(estimator), values, device)
+    assert prediction[:, 0].tolist() == estimator.predict(values).tolist()
+
+
+@pytest.mark.parametrize("bits", [167, 2048, 16384])
+@pytest.mark.parametrize(
+    "estimator",
+    [ensemble.RandomForestClassifier(5), linear_model.LogisticRegression(), neighbors.KNeighborsRegressor()],
+)
+def test_packed_fingerprints_answer_as_their_bits_do(estimator, bits, device):
+    packed = fingerprints.random_fingerprints(300, bits, 0.1)[: 300 if bits < 9999 else 40]
+    values = np.unpackbits(packed, axis=1, count=bits, bitorder="little").astype("f8")
+    model = from_estimator(estimator.fit(values[::2], np.arange(len(values) // 2) % 3))
+    if model.route == "host":
+        values = values.astype("f4")
+    require_same(estimator, model, answer_of(model, packed, device, bits), values)
+
+
+def test_a_tree_too_large_for_narrow_nodes_gets_wide_ones(device):
+    values = noise((300, 1 << 14))
+    estimator = trained(tree.ExtraTreeRegressor(max_features=3), "amount", values)
+    nodes = estimator.tree_
+    form = nodes.children_left < 0, nodes.children_left, nodes.children_right, nodes.feature, nodes.threshold
+    flat = trees.flatten([trees.Tree(*form, nodes.value[:, 0])], [0.0], 1 << 31, compares_float32=True)
+    assert flat.narrow is None
+    xp = np if device == "cpu" else pytest.importorskip("cupy")
+    scores = flat.on(xp).scores(Features(xp.asarray(values), 1 << 14, xp))
+    assert scores[0].tolist() == estimator.predict(values).tolist()
+
+
+@pytest.mark.parametrize(
+    "macros",
+    [{"WIDE": 1, "VALUE": "double", "OUTPUTS": 16}, {"PACKED": 1, "VALUE": "unsigned char", "STAGED": 0}],
+)
+def test_the_tree_kernels_variants_keep_their_nodes_in_registers(macros):
+    assert " 0 bytes spill stores" in compile_cuda(trees.CUDA, extra=["--ptxas-options=-v"], **macros)
+
+
+@pytest.fixture(scope="module")
+def layers():
+    values = TRAINING[: 12 * 20].T.reshape(5, 12, 20).astype("f4")
+    values[1, 2, 3] = np.nan
+    grid = {"y": 50.0 - np.arange(12), "x": np.arange(20.0)}
+    return xr.DataArray(values, {"band": NAMES, **grid}, name="stack")
+
+
+def expected_maps(estimator, layers):
+    """(classes, ...) and (...), from layers whose first dimension holds the features."""
+    rows = layers.values.reshape(len(layers), -1).T
+    is_whole = np.isfinite(rows).all(axis=1)
+    rows = pd.DataFrame(rows, columns=NAMES) if hasattr(estimator, "feature_names_in_") else rows
+    probability = np.where(is_whole, estimator.predict_proba(rows).T, np.nan)
+    return probability.reshape(-1, *layers.shape[1:])
+
+
+def stored(data, path, chunk=7):
+    data.chunk(dict.fromkeys(data.dims, chunk)).to_zarr(path, consolidated=False)
+    return path
+
+
+LAYOUTS = {
+    "variables in another order": lambda layers: layers.to_dataset("band")[NAMES[::-1]],
+    "bands in another order": lambda layers: layers.isel(band=[4, 2, 0, 1, 3]),
+    "bands last": lambda layers: layers.transpose("y", "x", "band"),
+    "bands between": lambda layers: layers.rename(band="b").transpose("y", "b", "x"),
+    "one layer turned": lambda layers: layers.to_dataset("band").assign(soil=layers[3].T.drop_vars("band")),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_map_follows_the_models_own_feature_names(layout, layers, tmp_path, device):
+    estimator = forest("three", named=True)
+    joblib.dump(estimator, tmp_path / "forest.joblib")
+    store, params = (
+        stored(LAYOUTS[layout](layers), tmp_path / "in.zarr"),
+        {"model": str(tmp_path / "forest.joblib")},
+    )
+    maps = headrace.run(
+        "predict", store, tmp_path / "out", params=params, device=device, batch_size=1
+    ).dataset()
+    probability = expected_maps(estimator, layers)
+    close(maps["probability"], probability)
+    close(
+        maps["prediction"],
+        np.where(np.isnan(probability[0]), np.nan, estimator.classes_[probability.argmax(0)]),
+    )
+    assert (maps["class"].values.tolist(), maps["y"].values.tolist()) == (
+        [3, 7, 20],
+        layers["y"].values.tolist(),
+    )
+    assert headrace.verify(tmp_path / "out").ok
+
+
+def test_a_layer_without_dates_serves_every_date_and_text_classes_are_numbered(layers, tmp_path, device):
+    estimator = ensemble.ExtraTreesClassifier(3).fit(TRAINING, np.where(TARGETS["two"], "open woods", "bog"))
+    dataset = layers.to_dataset("band")
+    dataset["rain"] = xr.concat([dataset["rain"], 2 * dataset["rain"]], "year")
+    params = {"model": estimator, "features": ",".join(NAMES)}
+    maps = headrace.run("predict", dataset, tmp_path, params=params, device=device).dataset()
+    close(
+        maps["probability"], expected_maps(estimator, dataset.to_dataarray().transpose(..., "year", "y", "x"))
+    )
+    assert maps["class"].values.tolist() == ["bog", "open woods"]
+    assert maps["prediction"].attrs["flag_meanings"] == "bog open_woods"
+
+
+def test_a_screen_gives_a_table_with_the_compounds_ids(tmp_path, device):
+    packed, ids = fingerprints.random_fingerprints(300, 256), [f"NSC{n}" for n in range(300)]
+    bits = np.unpackbits(packed, axis=1, bitorder="little")
+    estimator = trained(ensemble.RandomForestClassifier(5), "two", bits)
+    store = fingerprints.write_store(tmp_path / "in.zarr", packed, ids, chunk_rows=64)
+    params = {"model": estimator}
+    table = headrace.run(
+        "predict", store, tmp_path / "out", params=params, device=device, part_size="1B"
+    ).table()
+    assert table["id"].to_pylist() == ids
+    assert table["prediction"].to_pylist() == estimator.predict(bits).tolist()
+    close(table["probability"].to_pylist(), estimator.predict_proba(bits))
+    assert headrace.verify(
+        tmp_path / "out", workload=headrace.job.make_job("predict", store, tmp_path, params).workloads
+    ).ok
+
+
+def test_columns_and_a_matrix_give_tables_with_every_output(tmp_path, device):
+    estimator = trained(linear_model.LinearRegression(), "amounts")
+    columns = xr.Dataset({name: ("site", values) for name, values in zip(NAMES, TRAINING.T, strict=True)})
+    for name, data, features in (("columns", columns, NAMES), ("matrix", xr.DataArray(TRAINING), None)):
+        params = {"model": estimator, "features": features}
+        table = headrace.run("predict", data, tmp_path / name, params=params, device=device).table()
+        close(table["prediction"].to_pylist(), estimator.predict(TRAINING), rtol=1e-9)
+
+
+def test_predict_keeps_the_contract(layers, tmp_path, device):
+    assert check_workload("predict", stored(layers, tmp_path / "in.zarr"), {"model": forest()}, device=device)
+
+
+def test_unnamed_bands_are_taken_by_position_with_a_warning(layers, tmp_path):
+    estimator = forest(named=True)
+    result = headrace.run(
+        "predict", layers.drop_vars("band"), tmp_path, params={"model": estimator}, device="cpu"
+    )
+    close(result.dataset()["probability"], expected_maps(estimator, layers))
+    assert "by their position" in result.card["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"model": "absent.joblib"}, "no model file"),
+        ({"model": __file__}, "cannot be loaded as a model"),
+        ({"model": ensemble.RandomForestClassifier()}, "has not been trained"),
+        ({"model": {"weights": 1}}, "is a dict, which cannot predict"),
+        ({"model": forest()}, "several variables. Name the RandomForestClassifier's features"),
+        ({"model": forest(), "features": NAMES[:4]}, "takes 5 features, but 4 were named"),
+        ({"model": forest(), "features": [*NAMES[:4], "cower"]}, "Did you mean 'cover'"),
+        ({"model": forest(named=True), "features": NAMES[::-1]}, "in another order"),
+        ({"model": forest(), "variable": "heat"}, "takes 5 features, but 'heat' has"),
+        ({"model": tree.DecisionTreeClassifier().fit(TRAINING, TARGETS["amounts"] > 0)}, "3 targets at once"),
+    ],
+    ids=lambda case: case if isinstance(case, str) else "",
+)
+def test_a_model_that_cannot_work_is_refused_before_anything_is_written(params, message, layers, tmp_path):
+    with pytest.raises(headrace.InputError, match=message):
+        headrace.run("predict", layers.to_dataset("band"), tmp_path / "out", params=params, device="cpu")
+    assert not (tmp_path / "out").exists()
+
+
+def test_fingerprints_of_another_length_are_refused(tmp_path):
+    store = fingerprints.write_store(tmp_path / "in.zarr", fingerprints.random_fingerprints(9, 1024))
+    with pytest.raises(headrace.InputError, match="takes 5 features, but 'fingerprints' has 1024 bits"):
+        headrace.run("predict", store, tmp_path / "out", params={"model": forest()})
+
+
+def test_without_the_extra_the_error_has_the_command_that_installs_it(layers, tmp_path, monkeypatch):
+    joblib.dump(forest(), tmp_path / "forest.joblib")
+    for name in [name for name in sys.modules if name.startswith("sklearn")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(headrace.InputError, match=r"pip install .*\[models\]"):
+        headrace.run("predict", layers, tmp_path / "out", params={"model": tmp_path / "forest.joblib"})
