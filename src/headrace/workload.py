@@ -74,6 +74,24 @@ class Chart:
     """The vertical axis's title."""
 
 
+@dataclass(frozen=True)
+class Room:
+    """What a job may use. `Plan.check_room` gets it.
+
+    Example:
+        >>> def check_room(room):
+        ...     if room.disk_bytes < 1e9:
+        ...         raise InputError("The result needs 1 GB of disk. Use step=2.")
+    """
+
+    host_bytes: int
+    """The budget of host memory."""
+    batch_bytes: int
+    """The budget of the device that computes: a GPU's, or else the host's."""
+    disk_bytes: int
+    """What is free where the results go."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What a workload will read and write for one store.
@@ -126,6 +144,10 @@ class Plan:
     finish_in_slices: bool = False
     """Whether `finish` reads the arrays of `ByKey` and `TopK` only as `array[a:b]` or `array[a:b, c:d]`.
     Large ones then stay on disk, and need not fit in the budget."""
+    tables: Sequence[str] = ()
+    """The names of the further tables that `finish` gives. Each is written as `<workload>.<name>.parquet`."""
+    check_room: Callable[[Room], None] | None = None
+    """Called before a run begins. It raises `InputError` for a result that is too large, and says what would fit."""
     state_bytes: int | None = None
     """The size of what `Workload.setup` returns. By default `setup` runs on the CPU while the job is planned, and
     the arrays in its result are measured. Give a size where that would miss memory, or where it needs a GPU."""
@@ -237,6 +259,8 @@ class Finished:
     """JSON values for the run card, such as a count of frames with NaN."""
     warnings: Sequence[str] = ()
     """Sentences for the user, which also go into the run card."""
+    tables: Mapping[str, Columns] = field(default_factory=dict)
+    """The further tables, under the names in `Plan.tables`."""
 
 
 @dataclass(frozen=True)
@@ -341,6 +365,8 @@ class Workload(BaseModel):
     name: ClassVar[str]
     """Names the result file. By default the class's name in lower case."""
     tolerance: ClassVar[Tolerance] = Tolerance()
+    later_columns: ClassVar[tuple[str, ...]] = ()
+    """Columns that the workload's first version did not write. `verify` accepts a table without them."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

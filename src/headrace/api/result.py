@@ -46,7 +46,8 @@ class Result:
         """Read a workload's table.
 
         Args:
-            workload: Its name, which may be left out where only one workload gave a table.
+            workload: Its name, which may be left out where only one workload gave a table. A further table
+                goes by `<workload>.<name>`, such as `hbonds.pairs`.
 
         Returns:
             The whole table, in memory.
@@ -86,9 +87,11 @@ class Result:
             raise InputError(
                 f"The run in {self.out} is {self.card['status']}. Run the same job again to finish it."
             )
-        names = [own["name"] for own in self.card["workloads"] if own["name"] + suffix in own["results"]]
-        if workload is None and len(names) == 1:
-            workload = names[0]
+        files = [file for each in self.card["workloads"] for file in each["results"]]
+        names = [file.removesuffix(suffix) for file in files if file.endswith(suffix)]
+        main_names = [each["name"] for each in self.card["workloads"] if each["name"] in names] or names
+        if workload is None and len(main_names) == 1:
+            workload = main_names[0]
         if workload not in names:
             raise InputError(
                 f"Say which {suffix} result of {self.out} to open. {choices(workload or '', names)}"

@@ -21,7 +21,7 @@ from headrace.storage.writing import tiles
 from headrace.storage.writing.durable import writing
 from headrace.storage.writing.tables import write_table
 from headrace.units import format_bytes
-from headrace.workload import Finished
+from headrace.workload import Columns, Finished
 
 _GATHERING_SHARES = 16
 """The last merge keeps one such share of the budget in memory, and needs a few more while it works."""
@@ -127,12 +127,23 @@ def _publish(step: Step, member: Member, finished: Finished, out: Path) -> None:
     """Put a member's results in the output folder."""
     sinks = [sink for sink in member.sinks if sink.suffix]
     if member.table and (finished.columns or not sinks):
-        shapes = {name: np.shape(column) for name, column in finished.columns.items()}
-        if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
-            raise WorkloadError(
-                f"The columns of {member.name} have the shapes {shapes}. Make `finish` give them one length."
-            )
-        write_table(out / member.table, [finished.columns], 0, about(member), step.temporaries)
+        _write_columns(step, member, finished.columns, out / member.table)
+    if finished.tables.keys() != member.further_tables.keys():
+        raise WorkloadError(
+            f"The `finish` of {member.name} gives the further tables {list(finished.tables)}, but its plan has "
+            f"tables={list(member.plan.tables)}. Name the same ones in both."
+        )
+    for name, file in member.further_tables.items():
+        _write_columns(step, member, finished.tables[name], out / file)
     for sink in sinks:
         parts = Markers(step).all_parts(sink)
         sink.publish(parts, step.destination(member), out / member.result(sink), about(member))
+
+
+def _write_columns(step: Step, member: Member, columns: Columns, path: Path) -> None:
+    shapes = {name: np.shape(column) for name, column in columns.items()}
+    if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
+        raise WorkloadError(
+            f"The columns of {path.stem} have the shapes {shapes}. Make `finish` give them one length."
+        )
+    write_table(path, [columns], 0, about(member), step.temporaries)

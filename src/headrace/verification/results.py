@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from headrace.storage.writing.arrow_columns import column_values
 from headrace.units import MiB
 from headrace.verification.comparison import Errors
 from headrace.verification.recompute import recompute
+from headrace.workload import Finished
 
 _BOX_BYTES = 8 * MiB
 _BOX_SECONDS = 0.5
@@ -65,15 +66,20 @@ class ResultCheck:
         try:
             if any(sink.suffix for sink in member.sinks):
                 self._compare_boxes(out)
-            if member.table and (len(member.results) == 1 or (out / member.table).exists()):
-                self._compare_table(out / member.table)
+            has_sink_results = any(sink.suffix for sink in member.sinks)
+            has_table = member.table and (not has_sink_results or (out / member.table).exists())
+            if has_table or member.further_tables:
+                self._compare_tables(out, member.table if has_table else None)
         except HeadraceError:
             raise
         except (OSError, ValueError, KeyError, RuntimeError, pa.ArrowException) as error:
             self.errors["the stored result"].first_fault = f"it cannot be read ({error!s:.200})"
 
     def finished_columns(self) -> Columns:
-        """The table of reductions, from the recomputed parts and the run's own partials for the rest."""
+        return dict(self._finished().columns)
+
+    def _finished(self) -> Finished:
+        """The tables of reductions, from the recomputed parts and the run's own partials for the rest."""
         markers, grid = Markers(self._step), self._grid
         chosen = set(_sampled_parts(grid, self._share, self._seed))
 
@@ -85,12 +91,23 @@ class ResultCheck:
                 for sides, outputs in self._recomputed(grid.batches(part, self._box)):
                     yield sides, {name: sink.normalised(name, outputs[name]) for name in sink.outputs}
 
-        return dict(finish(self._step, self._member, self._source, parts).columns)
+        return finish(self._step, self._member, self._source, parts)
 
-    def _compare_table(self, path: Path) -> None:
+    def _compare_tables(self, out: Path, main_table: str | None) -> None:
+        share_before = self.recomputed_share
+        finished = self._finished()
+        # The rows and the further tables rest on the same share of the job.
+        self.recomputed_share = max(share_before, self.recomputed_share - share_before)
+        if main_table:
+            self._compare_table(out / main_table, finished.columns, "")
+        for name, file in self._member.further_tables.items():
+            self._compare_table(out / file, finished.tables[name], f"{name}.")
+
+    def _compare_table(self, path: Path, columns: Mapping[str, Any], prefix: str) -> None:
         table = pyarrow.dataset.dataset(path).to_table()
-        for name, expected in self.finished_columns().items():
-            self.errors[name].add(column_values(table[name]), np.asarray(expected))
+        for name, expected in columns.items():
+            if name in table.column_names or name not in self._member.workload.later_columns:
+                self.errors[prefix + name].add(column_values(table[name]), np.asarray(expected))
 
     def _compare_boxes(self, out: Path) -> None:
         member, boxes = self._member, replace(self._grid, part=self._box)

@@ -55,6 +55,11 @@ class Member:
         finishes = type(self.workload).finish is not Workload.finish
         return name if name not in of_sinks and (finishes or not of_sinks) else None
 
+    @property
+    def further_tables(self) -> dict[str, str]:
+        """The file for each of the plan's `tables`."""
+        return {name: f"{self.name}.{name}.parquet" for name in self.plan.tables}
+
     def result(self, sink: Sink[Any]) -> str:
         return self.name + sink.suffix
 
@@ -62,7 +67,8 @@ class Member:
     def results(self) -> list[str]:
         """The names in the output folder that the member may write."""
         names = [self.result(sink) for sink in self.sinks if sink.suffix] + [self.table]
-        return sorted(filter(None, names), reverse=True) if self.final else []
+        own = sorted(filter(None, names), reverse=True)
+        return [*own, *self.further_tables.values()] if self.final else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,6 +214,8 @@ def _faults(member: Member) -> Iterator[str]:
                 )
     for name in plan.outputs.keys() & plan.labels.keys():
         yield f"an output cannot be named {name!r}; choose another name"
+    if isinstance(plan.tables, str) or not all(str(name).isidentifier() for name in plan.tables):
+        yield f"its tables are {plan.tables!r}; give a list of names made of letters, digits and underscores"
     for sink in member.sinks:
         yield from sink.faults()
     for name, labels in plan.labels.items():

@@ -18,6 +18,7 @@ from headrace.engine.planning.grid import Coverage
 from headrace.engine.planning.memory import Budget, lane_bytes, partial_bytes
 from headrace.engine.planning.part_layout import Layout, choose_layout, largest_divisor
 from headrace.engine.planning.passes import Member, Pass, make_member
+from headrace.engine.planning.room import check_room
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step, unfinished_store
 from headrace.engine.sinks.reductions import PARTIAL_COPIES
@@ -43,6 +44,8 @@ class StepMaker:
         self._formats: dict[str, ChunkFormat] = {}
 
     def steps(self, work: Pass) -> list[Step]:
+        if work.name not in self.decisions:  # A run that is under way has taken some of its room already.
+            check_room(work, self.budget, self.folder)
         self._check_finish_fits(work)
         staging = f"{work.name} staging"
         if staging not in self.decisions:
