@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from headrace.errors import InputError, WorkloadError
 from headrace.outputs import Rows, Tiles
 from headrace.source import Source, Variable
-from headrace.workload import Array, Batch, Boundary, Chart, Input, Plan, Workload
+from headrace.workload import Array, Batch, Boundary, Chart, Device, Input, Plan, Workload
 from headrace.workloads.broadcasting import (
     Arrangement,
     Arrays,
@@ -22,6 +22,8 @@ from headrace.workloads.broadcasting import (
     lined_up,
 )
 from headrace.workloads.ecology.grids import RESAMPLE, check_projection, compare_coordinates
+from headrace.workloads.models import pytorch
+from headrace.workloads.models.setup import CPU, state_of
 
 Function = Callable[..., Any]
 _PROBE_LENGTH = 2
@@ -42,6 +44,8 @@ class Wrapped:
     name: str
     input_names: tuple[str, ...]
     takes_xp: bool
+    bound: Mapping[str, Any]
+    """Arguments from `functools.partial` that cannot be parameters, such as arrays."""
 
 
 class FunctionWorkload(Workload):
@@ -50,6 +54,7 @@ class FunctionWorkload(Workload):
     __wrapped__: ClassVar[Function]
     input_names: ClassVar[tuple[str, ...]]
     takes_xp: ClassVar[bool]
+    bound_arguments: ClassVar[Mapping[str, Any]] = {}
 
     def __init_subclass__(cls, wraps: Wrapped | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,6 +62,8 @@ class FunctionWorkload(Workload):
             cls.name, cls.input_names, cls.takes_xp = wraps.name, wraps.input_names, wraps.takes_xp
             cls.__wrapped__ = staticmethod(wraps.function)
             cls.__qualname__ = wraps.function.__qualname__
+            if wraps.bound:  # Whatever a class holds is part of its jobs' identity.
+                cls.bound_arguments = wraps.bound
 
     def _variables(self, source: Source) -> dict[str, Variable]:
         """A lone input that the store does not know by name is the store's only array."""
@@ -66,13 +73,18 @@ class FunctionWorkload(Workload):
             key: source.variable(None if lone and name not in source else name) for key, name in named.items()
         }
 
-    def _call(self, inputs: Mapping[str, Array], xp: Any) -> Mapping[str, Any]:
-        arguments = {**dict(self), **inputs, **({"xp": xp} if self.takes_xp else {})}
+    def _other_arguments(self, state: Any) -> dict[str, Any]:
+        """The function's arguments beside its arrays and `xp`."""
+        return {**dict(self), **self.bound_arguments}
+
+    def _call(self, inputs: Mapping[str, Array], xp: Any, state: Any) -> Mapping[str, Any]:
+        arguments = {**self._other_arguments(state), **inputs, **({"xp": xp} if self.takes_xp else {})}
         answer = type(self).__wrapped__(**arguments)
-        return answer if isinstance(answer, Mapping) else {self.name: answer}
+        named = answer if isinstance(answer, Mapping) else {self.name: answer}
+        return {name: pytorch.as_arrays(value, xp) for name, value in named.items()}
 
     def _answer(self, batch: Batch) -> dict[str, Array]:
-        returned = self._call(batch.context.arrangement.expand(batch.inputs, batch.xp), batch.xp)
+        returned = self._call(batch.context.arrangement.expand(batch.inputs, batch.xp), batch.xp, batch.state)
         answer = {name: batch.xp.asarray(value) for name, value in returned.items()}
         for name in answer.keys() & batch.context.outputs.keys():
             found, probed = answer[name].dtype, np.dtype(batch.context.outputs[name].dtype)
@@ -96,9 +108,13 @@ class FunctionWorkload(Workload):
             shape = [sizes[dim] + sum(wanted.halo.get(dim, ())) for dim in dims]
             values = random.uniform(1, 2, shape).astype(wanted.dtype)
             arrays[key] = values.transpose([dims.index(dim) for dim in arrangement.orders[key]]).copy()
+        state = state_of(self)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                returned = self._call(arrangement.expand(arrays, np), np)
+            with (
+                warnings.catch_warnings(action="ignore"),
+                pytorch.computing(CPU, has_model=state is not None),
+            ):
+                returned = self._call(arrangement.expand(arrays, np), np, state)
                 return {name: np.asarray(value) for name, value in returned.items()}
         except Exception:  # It may work on real values. If not, the run shows the error with its batch.
             return {}
@@ -117,6 +133,42 @@ class FunctionWorkload(Workload):
                 check_projection(source, first, wanted.variable)
             matched[key] = replace(wanted, select=select)
         return matched
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The function that a user gave as `setup`, and what its signature says."""
+
+    function: Function
+    """Its first argument is the device."""
+    parameters: tuple[str, ...]
+    """The workload's parameters that it takes."""
+    exclusive: tuple[str, ...]
+    """Those among them that the workload's function does not take."""
+    bound: Mapping[str, Any]
+
+
+class WithSetup(FunctionWorkload):
+    """Hands what the loader returns to the function's parameter `state`."""
+
+    state_loader: ClassVar[Loader]
+
+    def __init_subclass__(cls, loader: Loader | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if loader:
+            cls.state_loader = loader
+
+    def setup(self, device: Device) -> Any:
+        loader = self.state_loader
+        return loader.function(
+            device, **{key: getattr(self, key) for key in loader.parameters}, **loader.bound
+        )
+
+    def _other_arguments(self, state: Any) -> dict[str, Any]:
+        arguments = super()._other_arguments(state).items()
+        return {key: value for key, value in arguments if key not in self.state_loader.exclusive} | {
+            "state": state
+        }
 
 
 class OverRows(FunctionWorkload):

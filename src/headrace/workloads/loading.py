@@ -31,6 +31,10 @@ def load_workload(name: str, base: Path = Path()) -> type[Workload]:
     except Exception as error:
         raise InputError(f"Cannot load the workload {name!r}. {blame(error)}") from error
     found = {key: value for key, value in vars(module).items() if _is_workload(value)}
+    # A run card has the name of the function, which `a = over_rows(b)` binds to no workload.
+    made_from = {value for value in found.values() if value.__name__ == attribute}
+    if attribute not in found and len(made_from) == 1:
+        found[attribute] = made_from.pop()
     if attribute not in found:
         raise InputError(f"{home} has no workload {attribute!r}. {choices(attribute, found)}")
     workload: type[Workload] = found[attribute]

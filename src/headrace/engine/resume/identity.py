@@ -23,7 +23,7 @@ from headrace.storage.objects.locations import open_objects
 from headrace.storage.writing.tiles import strict_json
 from headrace.storage.zarr.metadata import read_node
 from headrace.urls import hide_secrets
-from headrace.workload import Workload
+from headrace.workload import Workload, tunables
 
 PYTHON = f"3.{sys.version_info.minor}"
 
@@ -48,6 +48,7 @@ _PHRASES = {
     "code": "the code of {subject} (Python {detail})",
     "value": "the value `{detail}` in the code of {subject}",
     "plan": "the plan of {subject}",
+    "model": "the model of {subject}",
     "store": "the attributes of {subject}",
     "array": "the {detail} of {subject}",
     "coordinate": "the coordinate {subject}",
@@ -110,7 +111,8 @@ def workload_facts(workloads: Sequence[Workload]) -> Facts:
     facts: Facts = {WORKLOADS: sorted(workload.name for workload in workloads)}
     for workload in workloads:
         for name, value in parameters(workload).items():
-            facts[Key("parameter", workload.name, name)] = value
+            if name not in tunables(workload):
+                facts[Key("parameter", workload.name, name)] = value
         for path in parameter_files(workload):
             if path.is_file():
                 facts[Key("file", str(path), "content")] = file_digest(path)
@@ -205,6 +207,8 @@ def _plan_facts(member: Member) -> Facts:
         Key("plan", member.name, "revision"): plan.revision,
         Key("plan", member.name, "layout"): digest([plan.split, inputs, outputs]),
     }
+    if member.state_digest:
+        facts[Key("model", member.name, "content")] = digest(member.state_digest)
     # A built-in plan's floats follow from the other facts, but their last bits may differ between machines.
     if not is_built_in(type(member.workload)):
         constants = {} if plan.earlier else plan.constants  # Stand-ins may hold anything.

@@ -7,6 +7,7 @@ see that file as it is then.
 import threading
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,7 +26,12 @@ CPU = Device("cpu", "cpu", np)
 _by_token: "weakref.WeakValueDictionary[str, Setup]" = weakref.WeakValueDictionary()
 _by_workload: "weakref.WeakValueDictionary[int, Setup]" = weakref.WeakValueDictionary()
 """By the `id` of a workload, which its `Setup` keeps alive."""
-_shared: "ContextVar[list[Setup] | None]" = ContextVar("shared setups", default=None)
+_last_received: "deque[Setup]" = deque(maxlen=1)
+"""A worker is sent the same job again for each pass and each trial, and holds nothing of it in between."""
+_sharing = ContextVar("sharing states", default=False)
+_shared: "dict[str, list[Setup]]" = {}
+"""The latest scope of `sharing_states`, with its setups."""
+_lock = threading.Lock()
 
 
 def as_workloads_see(device: Any) -> Device:
@@ -70,21 +76,25 @@ class Setup:
 
 
 def _received(workload: Workload, token: str) -> Setup:
-    return _by_token.get(token) or Setup(workload, token)
+    with _lock:
+        setup = _by_token.get(token) or Setup(workload, token)
+        _last_received.append(setup)
+        return setup
 
 
 def new_setup(workload: Workload) -> Setup | None:
     """The `Setup` for a job that is about to plan this workload; None if the workload has no `setup`."""
     if not has_setup(type(workload)):
         return None
-    shared = _shared.get()
-    for setup in shared or ():
-        if _are_alike(setup.workload, workload):
-            return setup
-    setup = Setup(workload, uuid.uuid4().hex)
-    if shared is not None:
-        shared.append(setup)
-    return setup
+    with _lock:
+        if not _sharing.get():
+            _shared.clear()
+        shared = next(iter(_shared.values()), [])
+        for setup in shared:
+            if _are_alike(setup.workload, workload):
+                return setup
+        shared.append(Setup(workload, uuid.uuid4().hex))
+        return shared[-1]
 
 
 def state_of(workload: Workload, device: Device = CPU) -> Any:
@@ -94,14 +104,17 @@ def state_of(workload: Workload, device: Device = CPU) -> Any:
 
 
 @contextmanager
-def sharing_states() -> Iterator[None]:
-    """Jobs that are planned in this block load their models once between them, if their parameters are equal."""
-    outer = _shared.get()
-    token = _shared.set([] if outer is None else outer)
+def sharing_states(scope: str) -> Iterator[None]:
+    """Jobs that this process plans in blocks of one scope, on any thread, share the models of equal workloads."""
+    with _lock:
+        if scope not in _shared:
+            _shared.clear()
+            _shared[scope] = []
+    token = _sharing.set(True)
     try:
         yield
     finally:
-        _shared.reset(token)
+        _sharing.reset(token)
 
 
 def _are_alike(a: Workload, b: Workload) -> bool:
