@@ -1,26 +1,29 @@
-"""What headrace's flows add to Prefect's: every setting as a parameter, early refusal, and a server."""
+"""What headrace's flows add to Prefect's: a name for each run, early refusal, and a server."""
 
-import functools
 import inspect
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC
 from pathlib import Path
-from typing import Annotated, Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from prefect import Flow
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from pydantic import Field
 
+from headrace.api.run import RunRequest
+from headrace.errors import InputError
 from headrace.flows import server
+from headrace.flows.folders import inside, updates
+from headrace.flows.form import with_form
 from headrace.flows.withholding import with_secrets
-from headrace.jobfile import Options, Spec, job_spec
-from headrace.settings import Settings
+from headrace.jobfile import Spec, is_job_file, job_spec, read_job_file
 from headrace.sources.objects import name_of_object
 from headrace.tasks import watching
 from headrace.tasks.declaring import hiding_secrets
+from headrace.tasks.naming import run_name
 from headrace.urls import hide_secrets
 
 
@@ -97,12 +100,15 @@ class JobFlow(ServedFlow[R]):
             outcome: R = super().__call__(**request.spec)
         return outcome
 
-    def _check_early(self, *args: Any, own_folder: bool | None = None, **kwargs: Any) -> Request | None:
+    def _check_early(
+        self, *args: Any, own_folder: bool | None = None, credentials: Any = None, **kwargs: Any
+    ) -> Request | None:
         """The checked request, or None where the flow's own tasks are to plan it."""
         if FlowRunContext.get():  # A subflow's arguments may be futures, and its refusal is worth a record.
             return None
         spec = with_secrets(job_spec(*args, **kwargs))
-        if own_folder or server.is_started():  # The folder has no name yet, or there is no wait to spare.
+        # The folder has no name yet, the server has the keys, or there is no wait to spare.
+        if own_folder or credentials or server.is_started():
             return None
         server.preload()
         request = self._request_type(spec)
@@ -113,16 +119,21 @@ class JobFlow(ServedFlow[R]):
         return type(self)(declared, self._watched, self._request_type)
 
 
-def served_flow(name: str, *, watched: str) -> Callable[[Callable[..., R]], ServedFlow[R]]:
+def served_flow(
+    name: str, *, watched: str, name_of_run: Callable[[], str] | None = None
+) -> Callable[[Callable[..., R]], ServedFlow[R]]:
     """A decorator that makes a function a `ServedFlow`."""
-    return lambda fn: ServedFlow(_plain_flow(fn, name), watched)
+    return lambda fn: ServedFlow(_plain_flow(fn, name, name_of_run), watched)
 
 
 def job_flow(
-    name: str, *, watched: str, request_type: type[Request]
+    name: str, *, watched: str, request_type: type[Request], listable: Collection[str] = ()
 ) -> Callable[[Callable[..., R]], JobFlow[R]]:
-    """A decorator that makes a function a `JobFlow`. The function gets its job from `request_of_flow`."""
-    return lambda fn: JobFlow(_plain_flow(_with_named_settings(fn), name), watched, request_type)
+    """A decorator that makes a function a `JobFlow`. The function gets its job from `request_of_flow`.
+
+    The settings in `listable` may be lists.
+    """
+    return lambda fn: JobFlow(_plain_flow(with_form(fn, listable), name, _name_of_run), watched, request_type)
 
 
 def request_of_flow(
@@ -136,7 +147,11 @@ def request_of_flow(
     request = handed_over.pop() if handed_over else None
     if isinstance(request, request_type):
         return request
-    return request_type(_placed(with_secrets(job_spec(*args, **kwargs)), own_folder))
+    spec = with_secrets(job_spec(*args, **kwargs))
+    if own_folder is None:  # A sweep of the same job file is no update.
+        keeps_one_folder = request_type is RunRequest and updates(spec)
+        own_folder = _flow_run().auto_scheduled and not keeps_one_folder
+    return request_type(_in_own_folder(spec) if own_folder else spec)
 
 
 @contextmanager
@@ -148,27 +163,32 @@ def _handing_over(request: Request | None) -> Iterator[None]:
         _checked.reset(token)
 
 
-def _placed(spec: Spec, own_folder: bool | None) -> Spec:
-    """The job, moved into a new folder inside `out` if that was asked for, or by default if it was scheduled.
+def _in_own_folder(spec: Spec) -> Spec:
+    """The job, moved into a new folder inside `out`.
 
     The folder's name depends only on the flow run, so a retry of that run resumes it.
     """
-    context = FlowRunContext.get()
-    assert context is not None and context.flow_run is not None  # noqa: PT018
-    run = context.flow_run
-    if own_folder is None:
-        own_folder = run.auto_scheduled
-    if not own_folder:
-        return spec
+    run = _flow_run()
     due = run.expected_start_time or run.created
     assert due is not None
-    name = f"{due.astimezone(UTC):%Y-%m-%dT%H%M%SZ}-{run.id.hex[-6:]}"
-    return spec | {"out": str(Path(spec["out"], name))}
+    return inside(spec, f"{due.astimezone(UTC):%Y-%m-%dT%H%M%SZ}-{run.id.hex[-6:]}")
 
 
-def _plain_flow(fn: Callable[..., R], name: str) -> Flow[..., R]:
+def _flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None  # noqa: PT018
+    return context.flow_run
+
+
+def _plain_flow(fn: Callable[..., R], name: str, name_of_run: Callable[[], str] | None) -> Flow[..., R]:
     """The library checks the parameters, with its own messages, and the results are in the output folder."""
-    return Flow(hiding_secrets(fn), name=name, validate_parameters=False, persist_result=False)
+    return Flow(
+        hiding_secrets(fn),
+        name=name,
+        flow_run_name=name_of_run,
+        validate_parameters=False,
+        persist_result=False,
+    )
 
 
 def _options_of(flow: Flow[..., Any]) -> dict[str, Any]:
@@ -182,22 +202,18 @@ def _options_of(flow: Flow[..., Any]) -> dict[str, Any]:
     return options
 
 
-def _with_named_settings(fn: Callable[..., R]) -> Callable[..., R]:
-    """A deployment accepts only the parameters that the signature names, so `**settings` becomes each of them."""
-
-    @functools.wraps(fn)
-    def with_settings(*args: Any, **kwargs: Any) -> R:
-        return fn(*args, **kwargs)
-
-    signature = inspect.signature(fn)
-    *named, _ = signature.parameters.values()
-    for name, field in (Settings.model_fields | Options.model_fields).items():
-        described = Annotated[Any, Field(description=field.description)]
-        named.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=described)
-        )
-    with_settings.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
-    return with_settings
+def _name_of_run() -> str:
+    """Such as `rmsd on md.xtc`. A job that cannot be read keeps Prefect's name, and the flow then says why."""
+    context = FlowRunContext.get()
+    assert context is not None
+    keys = {name: value for name, value in (context.parameters or {}).items() if value is not None}
+    if "job" not in keys and isinstance(keys.get("workload"), str | Path) and is_job_file(keys["workload"]):
+        keys["job"] = keys.pop("workload")
+    with suppress(InputError, KeyError, TypeError):
+        if not {"workload", "store"} <= keys.keys():
+            keys = read_job_file(Path(keys["job"]).expanduser()) | keys
+        return run_name(keys["workload"], keys["store"])
+    return _flow_run().name
 
 
 def _shortened(value: Any) -> Any:

@@ -1,13 +1,29 @@
 """The flow that turns files into a store."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from prefect.context import FlowRunContext
+from pydantic import WithJsonSchema
 
 from headrace import tasks
 from headrace.flows.declaring import served_flow
+from headrace.flows.form import Text, TextOrList
+from headrace.tasks.importing import KINDS
+from headrace.tasks.naming import short_name
+
+Kind = Annotated[str, WithJsonSchema({"type": "string", "enum": list(KINDS)})]
 
 
-@served_flow("headrace-import", watched="import_files")
-def import_flow(kind: str, files: Any, out: Any, options: dict[str, Any] | None = None) -> dict[str, Any]:
+def _name_of_run() -> str:
+    context = FlowRunContext.get()
+    assert context is not None and context.parameters is not None  # noqa: PT018
+    return f"import to {short_name([str(context.parameters['out'])])}"
+
+
+@served_flow("headrace-import", watched="import_files", name_of_run=_name_of_run)
+def import_flow(
+    kind: Kind, files: TextOrList, out: Text, options: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Import files as a Zarr store, as `headrace import` does.
 
     Args:

@@ -12,6 +12,7 @@ from zoneinfo import available_timezones
 from headrace import flows
 from headrace.errors import InputError, choices
 from headrace.flows import server
+from headrace.flows.folders import inside, updates
 from headrace.flows.withholding import passing_secrets
 from headrace.jobfile import job_spec
 from headrace.urls import Location, hide_secrets
@@ -50,7 +51,12 @@ def serve_job(
     given = {key: value for key, value in (overrides or {}).items() if value not in (None, {})}
     spec = job_spec(job, **given)
     schedule = _schedule(cron, timezone)
-    RunRequest(spec | {"out": str(Path(spec["out"], "next-run"))}).check()
+    request = RunRequest(spec if updates(spec) else inside(spec, "next-run"))
+    request.check()
+    # Flags come as text, and the server refuses text for a number.
+    checked = dict(request.job.settings) | dict(request.options)
+    given |= {key: checked[key] for key in given if isinstance(checked.get(key), int | float)}
+    where = "bringing up to date" if updates(spec) else "each run into a new folder of"
     server.preload(port, schedules=True)
     with server.prefect_server() as url, _sign_in_advice() as sign_in, passing_secrets(spec):
         from prefect.runner import Runner
@@ -67,8 +73,8 @@ def serve_job(
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
         announce(
-            f"Serving {flows.run_flow.name}/{name} at {cron!r} ({timezone}), each run into a new folder of "
-            f"{spec['out']}.\nPrefect's API is at {Location(url)}.{sign_in}\n"
+            f"Serving {flows.run_flow.name}/{name} at {cron!r} ({timezone}), {where} "
+            f"{Location(spec['out'])}.\nPrefect's API is at {Location(url)}.{sign_in}\n"
             "Ctrl-C stops serving and pauses the schedule."
         )
         asyncio.run(runner.start())

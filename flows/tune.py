@@ -7,18 +7,21 @@ from typing import Any
 from headrace import tasks
 from headrace.api.tune import SweepRequest, Tuning
 from headrace.flows.declaring import job_flow, request_of_flow
+from headrace.flows.form import OptionalBlocks, OptionalText, OptionalTextOrList
+from headrace.settings import TUNED
 
 
-@job_flow("headrace-tune", watched="tune", request_type=SweepRequest)
+@job_flow("headrace-tune", watched="tune", request_type=SweepRequest, listable=TUNED)
 def tune_flow(
-    workload: Any = None,
-    store: Any = None,
-    out: Any = None,
+    workload: OptionalTextOrList = None,
+    store: OptionalTextOrList = None,
+    out: OptionalText = None,
     params: dict[str, Any] | None = None,
     *,
     source: dict[str, Any] | None = None,
     job: str | None = None,
     own_folder: bool | None = None,
+    credentials: OptionalBlocks = None,
     **settings: Any,
 ) -> Tuning:
     """Find a job's fastest settings, as `headrace.tune` does, and save them for later runs.
@@ -32,6 +35,8 @@ def tune_flow(
         source: How to read the files, such as the topology of a trajectory.
         job: A job file. The other arguments override it.
         own_folder: Write into a new folder inside `out`. Scheduled sweeps do so unless this is false.
+        credentials: The block with the keys to the buckets, such as aws-credentials/lab; a list of blocks; or
+            a table from URLs to blocks.
         **settings: The other keys of a job file: the fields of `headrace.Settings`, `budget`, `price_per_hour`
             and `counters`. Each tuned setting may be a list.
 
@@ -47,7 +52,8 @@ def tune_flow(
     request = request_of_flow(
         SweepRequest, own_folder, workload, store, out, params, job, source=source, **settings
     )
-    folder = tasks.tune(request)
+    with tasks.credentials_from(credentials):
+        folder = tasks.tune(request)
     tasks.report_sweep(folder)
     return Tuning.open(folder)
 

@@ -15,10 +15,13 @@ import httpx
 from prefect import Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
+from prefect.utilities.engine import link_state_to_task_run_result
 
 from headrace.errors import HeadraceError
+from headrace.tasks.logs import forwarding_warnings
 from headrace.urls import redact
 
 P = ParamSpec("P")
@@ -33,7 +36,24 @@ _watchers: ContextVar[Mapping[str, Progress]] = ContextVar("watchers")
 def task(fn: Callable[P, R]) -> Task[P, R]:
     """The output folder is the only cache, and the library retries what may pass, so Prefect does neither."""
     name = fn.__name__.replace("_", "-")
-    return Task(hiding_secrets(fn), name=name, cache_policy=NO_CACHE, persist_result=False, retries=0)
+
+    @functools.wraps(fn)
+    def logged(*args: P.args, **kwargs: P.kwargs) -> R:
+        with forwarding_warnings():
+            return fn(*args, **kwargs)
+
+    return Task(hiding_secrets(logged), name=name, cache_policy=NO_CACHE, persist_result=False, retries=0)
+
+
+def pass_on(value: object) -> None:
+    """Have the graph show the next task that is given `value` as following the current one.
+
+    Prefect draws an edge from the task that returned an argument. The steps of a run all take the same folder,
+    and would otherwise fan out from `plan`.
+    """
+    context = TaskRunContext.get()
+    if context and context.task_run.state:
+        link_state_to_task_run_result(context.task_run.state, value)
 
 
 def hiding_secrets(fn: Callable[P, R]) -> Callable[P, R]:

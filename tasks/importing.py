@@ -5,7 +5,10 @@ from inspect import signature
 from typing import Any
 
 from headrace.errors import InputError, choices
+from headrace.job import absolute_path, store_names
 from headrace.tasks.declaring import progress_of, task
+from headrace.tasks.events import record_assets
+from headrace.urls import is_url
 
 KINDS = ("trajectory", "molecules", "raster")
 
@@ -36,6 +39,9 @@ def import_files(kind: str, files: Any, out: Any, options: dict[str, Any] | None
     for name in options or {}:
         if name not in known:
             raise InputError(f"The {kind} importer has no option {name!r}. {choices(name, known)}")
+    files = store_names(files)
     with progress_of("import_files") as progress:
         summary: dict[str, Any] = importer(files, out, progress=progress, **options or {})
+    places = [str(name if is_url(str(name)) else absolute_path(name)) for name in files]
+    record_assets(places, [str(absolute_path(summary["store"]))], {})
     return summary

@@ -10,7 +10,10 @@ from headrace.engine.executors.choose import Dispatch
 from headrace.errors import InputError
 from headrace.jobfile import Spec
 from headrace.tasks.artifacts import publish_run
-from headrace.tasks.declaring import progress_of, task
+from headrace.tasks.declaring import pass_on, progress_of, task
+from headrace.tasks.events import announce_completion, announcing_failure, record_results
+from headrace.tasks.gpus import holding_gpus
+from headrace.tasks.logs import forwarding_warnings, log_outcome, log_plan
 
 if TYPE_CHECKING:
     from headrace.tasks.client import PartClient
@@ -21,7 +24,7 @@ class _OpenRun:
 
     def __init__(self, request: RunRequest, stack: ExitStack) -> None:
         self.out, self.price_per_hour = str(request.job.out), request.options.price_per_hour
-        self.stack = stack
+        self.job, self.stack = request.job, stack
         self.client: PartClient | None = None
         dispatch = Dispatch(self._connect, preload=("headrace.tasks.client",))
         self.run = stack.enter_context(open_run(request.planned, dispatch))
@@ -41,7 +44,9 @@ _open_runs: dict[str, _OpenRun] = {}
 def opened(job: Spec | RunRequest) -> Iterator[str]:
     """Plan a job, as the task `plan`, and hold its output folder for the length of the block.
 
-    However the block ends, the run can be resumed and no worker is left.
+    It first waits for any other run or sweep that has the job's GPUs. However the block ends, the run can be
+    resumed and no worker is left. It ends with the event `headrace.run.completed` if the results were gathered,
+    or with `headrace.run.failed` if it raises.
 
     Args:
         job: What `job_spec` returned.
@@ -58,17 +63,26 @@ def opened(job: Spec | RunRequest) -> Iterator[str]:
             tasks.gather(folder)
             tasks.report(folder)
     """
-    with ExitStack() as stack:
+    with announcing_failure(None):
+        request = job if isinstance(job, RunRequest) else RunRequest(job)
+    with announcing_failure(request.job), ExitStack() as stack:
+        with forwarding_warnings():  # The plan must see the memory that the GPU's last holder has freed.
+            stack.enter_context(holding_gpus(request.job.settings))
 
         @task
         def plan() -> str:
             """Open the store, refuse what cannot work, and claim the output folder."""
-            held = _OpenRun(job if isinstance(job, RunRequest) else RunRequest(job), stack)
+            held = _OpenRun(request, stack)
             _open_runs[held.out] = held
             stack.callback(_open_runs.pop, held.out)
+            log_plan(held.run.card)
             return held.out
 
-        yield plan()
+        out = plan(wait_for=[job])
+        run = _open_runs[out].run
+        yield out
+    if run.card["status"] == "complete":  # Only now is the folder free for whatever the event starts.
+        announce_completion(request.job, run.card)
 
 
 @task
@@ -102,7 +116,7 @@ def stream(out: str) -> None:
 
 @task
 def gather(out: str) -> dict[str, Any]:
-    """Turn the parts into results, and mark the run complete.
+    """Turn the parts into results, mark the run complete, and record the input and the results as assets.
 
     Args:
         out: The folder that `opened` yielded.
@@ -116,7 +130,11 @@ def gather(out: str) -> dict[str, Any]:
     Example:
         seconds = tasks.gather(folder)["seconds"]
     """
-    return _held(out).run.gather().card
+    held = _held(out)
+    card = held.run.gather().card
+    log_outcome(card)
+    record_results(held.job, card)
+    return card
 
 
 @task
@@ -142,8 +160,10 @@ def report(out: str) -> str:
 
 
 def _held(out: str) -> _OpenRun:
+    """The open run, of which the current task becomes the latest step."""
     if str(out) not in _open_runs:
         raise InputError(
             f"No run into {out} is open in this process. Call this task inside `with tasks.opened(job) as out:`."
         )
+    pass_on(out)
     return _open_runs[str(out)]

@@ -7,7 +7,8 @@ from headrace.api.run import RunRequest
 from headrace.api.tune import SweepRequest
 from headrace.jobfile import Spec
 from headrace.tasks.artifacts import publish_sweep
-from headrace.tasks.declaring import progress_of, task
+from headrace.tasks.declaring import pass_on, progress_of, task
+from headrace.tasks.logs import log_sweep
 
 
 @task
@@ -28,7 +29,9 @@ def tune(job: Spec | SweepRequest) -> str:
     """
     request = job if isinstance(job, SweepRequest) else SweepRequest(job)
     with progress_of("tune") as progress:
-        return str(sweeps.run_sweep(request.sweep, request.planned, progress).out)
+        tuning = sweeps.run_sweep(request.sweep, request.planned, progress)
+    log_sweep(tuning.card)
+    return str(tuning.out)
 
 
 @task
@@ -52,7 +55,11 @@ def tune_if_needed(job: Spec | RunRequest) -> str | None:
     request = job if isinstance(job, RunRequest) else RunRequest(job)
     with progress_of("tune") as progress:
         tuning = sweeps.tune_if_needed(request.planned, request.options.budget, progress)
-    return str(tuning.out) if tuning else None
+    pass_on(job)
+    if tuning is None:
+        return None
+    log_sweep(tuning.card)
+    return str(tuning.out)
 
 
 @task

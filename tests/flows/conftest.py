@@ -52,6 +52,35 @@ class Api:
 
         return sorted(until(ended))
 
+    def edges(self, run, count):
+        """The graph that the user interface draws, as pairs of tasks' names, once `count` tasks have ended."""
+        self.tasks(run, count)
+        nodes = dict(self.call("GET", f"/flow_runs/{run['id']}/graph-v2")["nodes"])
+        names = {key: node["label"].rpartition("-")[0] for key, node in nodes.items()}
+        return {
+            (names[parent["id"]], names[key]) for key, node in nodes.items() for parent in node["parents"]
+        }
+
+    def events(self, run, prefix, count=1):
+        """The run's events whose names begin with `prefix`, once `count` of them are stored."""
+        chosen = {"event": {"prefix": [prefix]}, "related": {"id": [f"prefect.flow-run.{run['id']}"]}}
+
+        def stored():
+            found = self.call("POST", "/events/filter", filter=chosen)["events"]
+            return len(found) >= count and found
+
+        return until(stored)
+
+    def whole_log(self, run):
+        """The lines, once the flow's last one is stored."""
+
+        def lines():
+            found = self.call("POST", "/logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+            of_flow = [line["message"] for line in found if not line["task_run_id"]]
+            return any(message.startswith("Finished in state") for message in of_flow) and found
+
+        return until(lines)
+
     def artifacts(self, run):
         found = self.call("POST", "/artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
         return {own["key"]: own["data"] for own in found}
@@ -73,6 +102,8 @@ def api(tmp_path_factory):
         "PREFECT_SERVER_API_AUTH_STRING": login,
         # A busy server can miss a new schedule until its next full round, by default a minute later.
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10,
+        "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": 0.5,
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": 0.5,
         # As in the recipes: a replayed cancellation would end the run's retry.
         "PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL": "PT0S",
     }

@@ -1,4 +1,4 @@
-"""One sweep on a device at a time, since two would time each other. A lock ends with its process."""
+"""One sweep or flow run on a device at a time. A lock ends with its process."""
 
 import logging
 import socket
@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import filelock
@@ -14,6 +15,9 @@ from headrace.devices.machine import Machine, device_id
 from headrace.storage.home import home
 
 log = logging.getLogger("headrace")
+
+_held_labels: ContextVar[frozenset[str]] = ContextVar("held_labels", default=frozenset())
+"""A sweep or a run inside the block of another must not wait for it."""
 
 
 def lock_paths(label: str) -> list[Path]:
@@ -31,12 +35,13 @@ def lock_paths(label: str) -> list[Path]:
 @contextmanager
 def sole_use(machine: Machine) -> Iterator[float]:
     """Hold the machine's devices. Gives the seconds spent waiting for them."""
-    waited_seconds = 0.0
+    waited_seconds, held_before = 0.0, _held_labels.get()
     with ExitStack() as held:
-        # In one order everywhere, so that two sweeps never hold a device each and wait for the other.
-        for label in sorted(machine.devices, key=device_id):
+        held.callback(_held_labels.reset, _held_labels.set(held_before.union(machine.devices)))
+        # In one order everywhere, so that two holders never hold a device each and wait for the other.
+        for label in sorted(set(machine.devices) - held_before, key=device_id):
             for path in lock_paths(label):
-                # The sweep does without a lock that cannot be made.
+                # The work does without a lock that cannot be made.
                 with suppress(OSError, NotImplementedError):
                     waited_seconds += _hold(path, label, held)
         yield waited_seconds
@@ -48,7 +53,7 @@ def _hold(path: Path, label: str, held: ExitStack) -> float:
     try:
         held.enter_context(lock.acquire(blocking=False))
     except filelock.Timeout:
-        log.warning(f"Another sweep is using {label}. Waiting for it to end.")
+        log.warning(f"Another run or sweep is using {label}. Waiting for it to end.")
         held.enter_context(lock.acquire())
         return time.perf_counter() - begun
     return 0.0
