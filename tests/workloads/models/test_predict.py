@@ -11,7 +11,6 @@ from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing, 
 from sklearn.model_selection import GridSearchCV
 
 import headrace
-from headrace.testing import check_workload
 from headrace.workloads.models import trees
 from headrace.workloads.models.estimators import from_estimator
 from headrace.workloads.models.features import Features
@@ -242,10 +241,6 @@ def test_columns_and_a_matrix_give_tables_with_every_output(tmp_path, device):
         params = {"model": estimator, "features": features}
         table = headrace.run("predict", data, tmp_path / name, params=params, device=device).table()
         close(table["prediction"].to_pylist(), estimator.predict(TRAINING), rtol=1e-9)
-
-
-def test_predict_keeps_the_contract(layers, tmp_path, device):
-    assert check_workload("predict", stored(layers, tmp_path / "in.zarr"), {"model": forest()}, device=device)
 
 
 def test_unnamed_bands_are_taken_by_position_with_a_warning(layers, tmp_path):

@@ -42,6 +42,9 @@ def rasters(tmp_path):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_workload_passes(name, request, tmp_path, device):
     params = PARAMS.get(name, {})
+    if name == "predict":
+        forest = pytest.importorskip("sklearn.ensemble").ExtraTreesClassifier(3)
+        params = {"model": forest.fit(noise((50, 2)), np.arange(50) % 3), "features": ["v", "w"]}
     if name == "tanimoto":
         store, params = tmp_path / "library.zarr", {"queries": tmp_path / "queries.npy"}
         fingerprints.write_store(store, fingerprints.random_fingerprints(100, 256))

@@ -151,20 +151,20 @@ class KernelModel(_Estimator):
 
     def __init__(self, estimator: Any, sums: _Sums) -> None:
         super().__init__(estimator)
-        self._terms, self._link, self._averaged = sums.terms, sums.link, sums.averaged
+        self.terms, self._link, self._averaged = sums.terms, sums.link, sums.averaged
         self.route = "trees" if isinstance(sums.terms, Trees) else "linear"
         self.row_seconds, self.scratch_bytes = sums.terms.row_seconds, 2 * MiB
 
     def count_outputs(self, feature_count: int) -> int:
-        return len(self._terms.start) if self.classes is None else 1
+        return len(self.terms.start) if self.classes is None else 1
 
     def on(self, device: Device) -> Model:
         moved = copy.copy(self)
-        moved._terms = self._terms.on(device.xp)
+        moved.terms = self.terms.on(device.xp)
         return moved
 
     def answer(self, features: Features, outputs: int) -> Answer:
-        xp, scores = features.xp, self._terms.scores(features)
+        xp, scores = features.xp, self.terms.scores(features)
         if self._averaged:
             scores /= self._averaged
         with np.errstate(over="ignore", invalid="ignore"):
