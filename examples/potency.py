@@ -42,7 +42,7 @@ class Potency(headrace.Workload):
             {"fingerprints": headrace.Input(fingerprints)},
             ("row",),
             {"activity": headrace.Rows("float32")},
-            labels={"row": range(fingerprints.shape[0])},
+            labels={"row": range(fingerprints.shape[0]), "id": source.read(source.variable("ids"))},
             compute_scratch=48,  # A byte becomes eight bits, and those become floats.
             core_bytes_per_second=2e7,
         )
@@ -85,7 +85,13 @@ def train(library, measured, weights):
     network = MLPRegressor(hidden_layer_sizes=[32], alpha=1, tol=1e-3, random_state=0)
     network.fit(bits, (measured - measured.mean()).astype("float32"))
     (hidden, last), (hidden_bias, last_bias) = network.coefs_, network.intercepts_
-    np.savez(weights, hidden=hidden, hidden_bias=hidden_bias, last=last[:, 0], last_bias=last_bias + measured.mean())
+    np.savez(
+        weights,
+        hidden=hidden,
+        hidden_bias=hidden_bias,
+        last=last[:, 0],
+        last_bias=last_bias + measured.mean(),
+    )
 
 
 def main(folder, **settings):

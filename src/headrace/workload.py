@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -327,12 +327,10 @@ def tunables(workload: "Workload | type[Workload]") -> dict[str, tuple[Any, ...]
 
 
 def has_setup(cls: "type[Workload]") -> bool:
-    """Whether the class overrides `setup`. A method of that name that takes no device is the author's own."""
-    if cls.setup is Workload.setup:
-        return False
+    """Whether the class has a `setup`. A method of that name that takes no device is the author's own."""
     try:
         inspect.signature(cls.setup).bind("self", "device")
-    except TypeError:
+    except (AttributeError, TypeError, ValueError):
         return False
     return True
 
@@ -341,7 +339,8 @@ class Workload(BaseModel):
     """An analysis. Its fields are its parameters, and the first line of its docstring describes it.
 
     A parameter that names a file has the type `Path`, so that a job file's relative paths count from the job
-    file and a changed file is noticed on resume.
+    file and a changed file is noticed on resume. A workload that needs a model loads it in a method
+    `setup(self, device)`, whose result `compute` gets as `batch.state`.
 
     Raises:
         pydantic.ValidationError: A parameter is unknown, missing or of the wrong type.
@@ -389,16 +388,17 @@ class Workload(BaseModel):
             InputError: The input or the parameters cannot work.
         """
 
-    def setup(self, device: Device) -> Any:
-        """Load what every batch needs, such as a model. A job calls it once in each process, for each device.
+    if TYPE_CHECKING:  # It is optional, and absent at run time, so that a parameter may have its name.
 
-        Args:
-            device: Where the batches will be.
+        def setup(self, device: Device) -> Any:
+            """Load what every batch needs, such as a model. A job calls it once for each process and device.
 
-        Returns:
-            Anything. `compute` gets it as `batch.state`, and the memory budget counts it.
-        """
-        return None
+            Args:
+                device: Where the batches will be.
+
+            Returns:
+                Anything. `compute` gets it as `batch.state`, and the memory budget counts it.
+            """
 
     @abstractmethod
     def compute(self, batch: Batch) -> Mapping[str, Any]:

@@ -154,3 +154,13 @@ def test_dask_workers_read_a_lazy_object(dataset, tmp_path):
     result = trend(dataset.chunk(y=2), tmp_path / "two", workers=2, part_size=1)
     assert result.card["parts_total"] > 1
     xr.testing.assert_equal(result.dataset(), trend(dataset, tmp_path / "one").dataset())
+
+
+@pytest.mark.slow
+def test_an_object_that_cannot_reach_workers_is_refused_with_the_next_step(tmp_path):
+    import dask.array
+
+    with pytest.importorskip("h5py").File(tmp_path / "open.h5", "w") as file:
+        lazy = dask.array.from_array(file.create_dataset("a", data=np.ones((8, 8))), chunks=(2, 8))
+        with pytest.raises(InputError, match=r"input 'a' cannot be sent to workers.* to_zarr"):
+            headrace.run("stats", xr.DataArray(lazy, name="a"), tmp_path / "out", workers=2, part_size=1)

@@ -212,7 +212,7 @@ class _SliceReader(ChunkReader):
         except Exception as error:
             raise StorageError(
                 f"{self.format.library} could not give the values {self.key(chunk)}: {type(error).__name__}: "
-                f"{error}. Check that the object can be loaded."
+                f"{error}. Check that the object can be loaded, by any Dask workers too."
             ) from error
         return np.ascontiguousarray(piece, self.format.dtype)
 

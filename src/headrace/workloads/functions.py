@@ -8,7 +8,6 @@ function returns an array, or a dict of arrays.
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -152,19 +151,18 @@ def _workload(
             )
         class_keywords["loader"], parameters = _loader(setup, parameters)
         bases.insert(0, WithSetup)
-    _check_parameters(name, parameters, base)
+    for each in bases:
+        _check_parameters(name, parameters, each)
     fields: dict[str, Any] = {key: _field(parameter) for key, parameter in parameters.items()}
     input_names = tuple(key for key, parameter in parameters.items() if _is_input(parameter))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", 'Field name "setup"')
-        workload = create_model(
-            name,
-            __base__=tuple(bases),
-            __module__=function.__module__,
-            __doc__=function.__doc__,
-            __cls_kwargs__={"wraps": Wrapped(function, name, input_names, takes_xp, bound), **class_keywords},
-            **fields,
-        )
+    workload = create_model(
+        name,
+        __base__=tuple(bases),
+        __module__=function.__module__,
+        __doc__=function.__doc__,
+        __cls_kwargs__={"wraps": Wrapped(function, name, input_names, takes_xp, bound), **class_keywords},
+        **fields,
+    )
     if tolerance is not None:
         workload.tolerance = tolerance
     return workload
@@ -227,9 +225,7 @@ def _check_parameters(
         raise InputError(
             f"{name} must take at least one array, and name each parameter: no *args, **kwargs or /."
         )
-    for key in parameters.keys() - {
-        "setup"
-    }:  # A field hides that method from nobody: it is called on the class.
+    for key in parameters:
         if hasattr(base, key) or key in base.__class_vars__ or key.startswith("_"):
             raise InputError(f"{name} cannot have a parameter named {key!r}. Give it another name.")
 

@@ -89,10 +89,23 @@ def pack(step: Step, schedule: Schedule, settings: Settings) -> PickledStep:
     try:
         return PickledStep(folders, _pickled(work))
     except Exception as error:
+        _check_inputs(step)
         raise InputError(
             f"{step.name} cannot be sent to workers. {blame(error)}\n"
             "Keep open files and connections out of the workload and its plan, or run with --workers 1."
         ) from error
+
+
+def _check_inputs(step: Step) -> None:
+    """An xarray or zarr object travels with the step, and may hold an open file."""
+    for variable in step.work.variables:
+        try:
+            _pickled(variable)
+        except Exception as error:
+            raise InputError(
+                f"The input {variable.name!r} cannot be sent to workers: {error}. Save it with to_zarr and give "
+                "that path, load it into memory, or run with workers=1."
+            ) from error
 
 
 @contextlib.contextmanager
