@@ -305,7 +305,7 @@ def Tunable(default: Value, candidates: Iterable[Value]) -> Value:
     """
     is_list = isinstance(candidates, Iterable) and not isinstance(candidates, str)
     given = [default, *candidates] if is_list else []
-    plain = [value.item() if isinstance(value, np.generic) else value for value in given]
+    plain: list[Any] = [value.item() if isinstance(value, np.generic) else value for value in given]
     if not plain or not all(isinstance(value, int | float | str) for value in plain):
         raise InputError(
             f"Tunable({default!r}, {candidates!r}) needs a default and a list of numbers or words, "

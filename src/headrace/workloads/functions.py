@@ -150,12 +150,12 @@ def _workload(
                 f"{name} has a setup, so it needs a parameter named state, which gets its result."
             )
         class_keywords["loader"], parameters = _loader(setup, parameters)
-        bases.insert(0, WithSetup)
+        bases.insert(0, WithSetup)  # type: ignore[type-abstract]
     for each in bases:
         _check_parameters(name, parameters, each)
     fields: dict[str, Any] = {key: _field(parameter) for key, parameter in parameters.items()}
     input_names = tuple(key for key, parameter in parameters.items() if _is_input(parameter))
-    workload = create_model(
+    workload: type[Workload] = create_model(
         name,
         __base__=tuple(bases),
         __module__=function.__module__,
@@ -176,7 +176,8 @@ def _opened(function: Function) -> tuple[Function, Parameters, dict[str, Any]]:
     given: dict[str, Any] = {}
     positional: tuple[Any, ...] = ()
     while isinstance(function, functools.partial):
-        function, positional, given = function.func, function.args + positional, function.keywords | given
+        positional, given = function.args + positional, function.keywords | given
+        function = function.func
     if not callable(function) or not hasattr(function, "__qualname__"):
         raise InputError(f"{function!r:.100} is not a function. Write one with def, and call this from it.")
     signature = inspect.signature(function, eval_str=True)

@@ -38,6 +38,8 @@ CASES = [
     (ensemble.HistGradientBoostingClassifier(max_iter=9), "two", "trees"),
     (ensemble.HistGradientBoostingClassifier(max_iter=5), "three", "trees"),
     (ensemble.HistGradientBoostingRegressor(max_iter=9, loss="poisson"), "amount", "trees"),
+    (ensemble.GradientBoostingClassifier(n_estimators=5), "three", "trees"),
+    (ensemble.GradientBoostingRegressor(n_estimators=6, loss="huber"), "amount", "trees"),
     (GridSearchCV(tree.DecisionTreeRegressor(), {"max_depth": [2, 3]}, cv=2), "amount", "trees"),
     (linear_model.LinearRegression(), "amounts", "linear"),
     (linear_model.Ridge(fit_intercept=False), "amount", "linear"),
@@ -113,6 +115,17 @@ def test_values_at_and_beside_each_threshold_take_scikit_learns_branch(kind, dty
     values = np.concatenate([at, np.nextafter(at, np.inf), np.nextafter(at, -np.inf)])[:, None]
     (prediction, _) = answer_of(from_estimator(estimator), values, device)
     assert prediction[:, 0].tolist() == estimator.predict(values).tolist()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [tree.DecisionTreeClassifier, ensemble.GradientBoostingClassifier, linear_model.LogisticRegression],
+)
+def test_a_tie_goes_to_scikit_learns_class(kind, device):
+    values = np.zeros((4, 1))
+    estimator = kind().fit(values, [0, 1, 0, 1])
+    model = from_estimator(estimator)
+    require_same(estimator, model, answer_of(model, values, device), values)
 
 
 @pytest.mark.parametrize("bits", [167, 2048, 16384])
@@ -241,6 +254,13 @@ def test_columns_and_a_matrix_give_tables_with_every_output(tmp_path, device):
         params = {"model": estimator, "features": features}
         table = headrace.run("predict", data, tmp_path / name, params=params, device=device).table()
         close(table["prediction"].to_pylist(), estimator.predict(TRAINING), rtol=1e-9)
+
+
+def test_a_map_that_is_empty_because_a_layer_is_says_so(layers, tmp_path):
+    dataset = layers.to_dataset("band").assign(soil=lambda each: each["soil"] * np.nan)
+    result = headrace.run("predict", dataset, tmp_path, params={"model": forest(named=True)}, device="cpu")
+    assert result.dataset()["prediction"].isnull().all()
+    assert "'soil' has no valid value" in result.card["warnings"][0]
 
 
 def test_unnamed_bands_are_taken_by_position_with_a_warning(layers, tmp_path):

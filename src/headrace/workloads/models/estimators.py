@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ _FORESTS = {
     for kind in ("RandomForest", "ExtraTrees", "DecisionTree", "ExtraTree")
     for task in ("Classifier", "Regressor")
 }
+_BOOSTING = {"GradientBoostingClassifier", "GradientBoostingRegressor"}
 _HISTOGRAM_BOOSTING = {"HistGradientBoostingClassifier", "HistGradientBoostingRegressor"}
 _LINEAR: dict[str, Link] = {
     **dict.fromkeys(("LinearRegression", "Ridge", "RidgeCV", "Lasso", "LassoCV", "LassoLars"), "identity"),
@@ -81,12 +82,16 @@ class _Sums:
     link: Link = "identity"
     averaged: int = 0
     """For a forest: the number of trees, whose mean is the value or the probability."""
+    tie: float = 0.0
+    """Of two classes, the second wins where its score is greater than this."""
 
 
 def _as_sums(estimator: Any) -> _Sums | None:
     kind = _kind(estimator)
     if kind in _FORESTS:
         return _forest(estimator)
+    if kind in _BOOSTING and estimator.init in (None, "zero") and estimator.loss != "exponential":
+        return _boosting(estimator)
     if kind in _HISTOGRAM_BOOSTING and estimator.is_categorical_ is None:
         return _histogram_boosting(estimator)
     if kind in _LINEAR and np.ndim(estimator.coef_) > 0 and isinstance(estimator.coef_, np.ndarray):
@@ -94,18 +99,27 @@ def _as_sums(estimator: Any) -> _Sums | None:
     return None
 
 
+def _tree(estimator: Any, scale: float = 1.0) -> Tree:
+    tree = estimator.tree_
+    value = tree.value[:, 0, :] if hasattr(estimator, "classes_") else scale * tree.value[:, :, 0]
+    left = tree.children_left
+    return Tree(left < 0, left, tree.children_right, tree.feature, tree.threshold, value)
+
+
 def _forest(forest: Any) -> _Sums:
     members = getattr(forest, "estimators_", [forest])
-    is_classifier = hasattr(forest, "classes_")
+    start = [0.0] * (len(forest.classes_) if hasattr(forest, "classes_") else forest.n_outputs_)
+    trees = flatten(map(_tree, members), start, forest.n_features_in_, compares_float32=True)
+    return _Sums(trees, averaged=len(members))
 
-    def trees() -> Iterator[Tree]:
-        for tree in (member.tree_ for member in members):
-            value = tree.value[:, 0, :] if is_classifier else tree.value[:, :, 0]
-            left = tree.children_left
-            yield Tree(left < 0, left, tree.children_right, tree.feature, tree.threshold, value)
 
-    start = [0.0] * (len(forest.classes_) if is_classifier else forest.n_outputs_)
-    return _Sums(flatten(trees(), start, forest.n_features_in_, compares_float32=True), averaged=len(members))
+def _boosting(model: Any) -> _Sums | None:
+    if not hasattr(model, "_raw_predict_init"):
+        return None
+    start = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
+    trees = (_tree(member, model.learning_rate) for member in model.estimators_.flat)
+    link: Link = "softmax" if hasattr(model, "classes_") else "identity"
+    return _Sums(flatten(trees, start, model.n_features_in_, compares_float32=True), link, tie=-math.ulp(0))
 
 
 def _histogram_boosting(model: Any) -> _Sums | None:
@@ -152,6 +166,7 @@ class KernelModel(_Estimator):
     def __init__(self, estimator: Any, sums: _Sums) -> None:
         super().__init__(estimator)
         self.terms, self._link, self._averaged = sums.terms, sums.link, sums.averaged
+        self._tie = sums.tie
         self.route = "trees" if isinstance(sums.terms, Trees) else "linear"
         self.row_seconds, self.scratch_bytes = sums.terms.row_seconds, 2 * MiB
 
@@ -171,8 +186,11 @@ class KernelModel(_Estimator):
             if self.classes is None:
                 return Answer(xp.exp(scores) if self._link == "exp" else scores)
             if len(scores) == 1 and not self._averaged:  # The score of the second class against the first.
-                scores = xp.concatenate([scores * 0, scores])
-            winner = xp.where(xp.isnan(scores[0]), np.nan, _first_largest(scores, xp))
+                winner = (scores[0] > self._tie).astype(np.float32)
+                scores = xp.concatenate([xp.zeros_like(scores), scores])
+            else:
+                winner = _first_largest(scores, xp)
+            winner = xp.where(xp.isnan(scores[-1]), np.nan, winner)
             return Answer(winner[None], self._probability(scores, xp) if self.gives_probability else None)
 
     def _probability(self, scores: Array, xp: Any) -> Array:

@@ -13,9 +13,10 @@ from pydantic import field_serializer, field_validator
 
 from headrace.errors import HeadraceError, InputError, require
 from headrace.formats.compounds.library import IDS
-from headrace.outputs import Rows, Tiles
+from headrace.outputs import Partial, Rows, Tiles
 from headrace.source import Coordinate, Source
-from headrace.workload import MODEL_TOLERANCE, Batch, Chart, Device, Plan, Tolerance, Workload
+from headrace.workload import MODEL_TOLERANCE, Batch, Chart, Device, Finished, Plan, Tolerance, Workload
+from headrace.workloads.ecology.emptiness import empty_inputs
 from headrace.workloads.ecology.rasters import as_list
 from headrace.workloads.models.estimators import from_estimator
 from headrace.workloads.models.layouts import Assembly, Layout, find_layout
@@ -95,16 +96,17 @@ class Predict(Workload):
             source.warn(warning)
         is_table, classes = len(layout.dims) == 1, model.classes
         numbers = _class_numbers(classes)
-        prediction = ("output", outputs), model.dtype if numbers is None else numbers.dtype
-        forms: dict[str, Any] = {"prediction": prediction}
+        dtype = model.dtype if numbers is None else numbers.dtype
+        results = {"prediction": _output(layout, "output", outputs, dtype, _prediction_attrs(classes))}
         if classes is not None and model.gives_probability:
-            forms["probability"] = ("class", len(classes)), np.float32
+            attrs = {"long_name": "probability", "units": "1"}
+            results["probability"] = _output(layout, "class", len(classes), np.float32, attrs)
         scores = max(outputs, 0 if classes is None else len(classes))
         scratch = 1.5 + 8 * _SCORE_COPIES * scores / layout.row_bytes
         return Plan(
             layout.inputs,
             layout.dims,
-            {name: _output(name, layout, *form, classes) for name, form in forms.items()},
+            results,
             constants={} if numbers is None else {"classes": np.append(numbers, numbers.dtype.type(np.nan))},
             context=_Context(layout.assembly, outputs, is_table),
             labels=_labels(source, layout) if is_table else {},
@@ -136,6 +138,9 @@ class Predict(Workload):
     def kernel(self, batch: Batch) -> Mapping[str, Any]:
         """The same steps. The state of a GPU launches the kernels."""
         return self.compute(batch)
+
+    def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
+        return Finished(warnings=empty_inputs(source, *plan.inputs.values()))
 
 
 def _read(path: Path) -> Model:
@@ -182,20 +187,23 @@ def _class_coordinate(classes: NDArray[Any] | None) -> dict[str, Coordinate]:
     return {"class": Coordinate(("class",), classes if classes.dtype.kind in "biuf" else classes.astype(str))}
 
 
-def _output(
-    name: str, layout: Layout, along: tuple[str, int], dtype: Any, classes: NDArray[Any] | None
-) -> Rows | Tiles:
-    sizes = {} if along == ("output", 1) else dict([along])
+def _prediction_attrs(classes: NDArray[Any] | None) -> dict[str, Any]:
+    """CF's flags name the classes that are text."""
+    if classes is None or classes.dtype.kind in "biuf":
+        return {"long_name": "prediction"}
+    meanings = " ".join("_".join(str(label).split()) for label in classes)
+    return {"long_name": "prediction", "flag_values": list(range(len(classes))), "flag_meanings": meanings}
+
+
+def _output(layout: Layout, dim: str, size: int, dtype: Any, attrs: Mapping[str, Any]) -> Rows | Tiles:
+    """An output with `size` values for each row, along `dim`. A lone predicted value needs no dimension."""
+    sizes = {} if (dim, size) == ("output", 1) else {dim: size}
     if len(layout.dims) == 1:
         return Rows(dtype, tuple(sizes.values()))
-    if sizes.keys() & set(layout.dims):
+    if sizes and dim in layout.dims:
         raise InputError(
-            f"The result needs a dimension {along[0]!r}, which the input has already. Rename that one."
+            f"The result needs a dimension {dim!r}, which the input has already. Rename that one."
         )
-    attrs: dict[str, Any] = {"long_name": name}
-    if name == "prediction" and classes is not None and classes.dtype.kind not in "biuf":
-        meanings = ("_".join(str(label).split()) for label in classes)
-        attrs |= {"flag_values": list(range(len(classes))), "flag_meanings": " ".join(meanings)}
     return Tiles((*sizes, *layout.dims), dtype, sizes, attrs, chunks=dict.fromkeys(sizes, 1))
 
 
