@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from headrace.errors import InputError, WorkloadError
 from headrace.outputs import Rows, Tiles
 from headrace.source import Source, Variable
-from headrace.workload import Array, Batch, Boundary, Chart, Device, Input, Plan, Workload
+from headrace.workload import Array, Batch, Boundary, Chart, Device, Input, Plan, Tolerance, Workload
 from headrace.workloads.broadcasting import (
     Arrangement,
     Arrays,
@@ -46,6 +46,7 @@ class Wrapped:
     takes_xp: bool
     bound: Mapping[str, Any]
     """Arguments from `functools.partial` that cannot be parameters, such as arrays."""
+    tolerance: Tolerance | None
 
 
 class FunctionWorkload(Workload):
@@ -64,6 +65,8 @@ class FunctionWorkload(Workload):
             cls.__qualname__ = wraps.function.__qualname__
             if wraps.bound:  # Whatever a class holds is part of its jobs' identity.
                 cls.bound_arguments = wraps.bound
+            if wraps.tolerance:
+                cls.tolerance = wraps.tolerance
 
     def _variables(self, source: Source) -> dict[str, Variable]:
         """A lone input that the store does not know by name is the store's only array."""

@@ -155,17 +155,17 @@ def _workload(
         _check_parameters(name, parameters, each)
     fields: dict[str, Any] = {key: _field(parameter) for key, parameter in parameters.items()}
     input_names = tuple(key for key, parameter in parameters.items() if _is_input(parameter))
-    workload: type[Workload] = create_model(
+    return create_model(
         name,
         __base__=tuple(bases),
         __module__=function.__module__,
         __doc__=function.__doc__,
-        __cls_kwargs__={"wraps": Wrapped(function, name, input_names, takes_xp, bound), **class_keywords},
+        __cls_kwargs__={
+            "wraps": Wrapped(function, name, input_names, takes_xp, bound, tolerance),
+            **class_keywords,
+        },
         **fields,
     )
-    if tolerance is not None:
-        workload.tolerance = tolerance
-    return workload
 
 
 def _opened(function: Function) -> tuple[Function, Parameters, dict[str, Any]]:

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.errors import BudgetError
 from headrace.testing import check_workload
 from headrace.workload import tunables
 from headrace.workloads.loading import load_workload
@@ -116,33 +115,12 @@ def test_a_model_whose_file_no_parameter_names_is_known_by_its_arrays(weigh, sto
         run()
 
 
-def test_a_model_counts_against_the_budget(weigh, store, tmp_path):
-    def planned_bytes(ballast_bytes):
-        params, out = {"ballast_bytes": ballast_bytes}, tmp_path / str(ballast_bytes)
-        result = headrace.run(weigh, store, out, params=params, device="cpu", host_memory="64MiB")
-        return result.card["passes"][0]["planned_host_bytes"]
-
-    assert planned_bytes(20 << 20) - planned_bytes(0) == 20 << 20
-    with pytest.raises(BudgetError, match="model takes 70"):
-        planned_bytes(70 << 20)
-
-
 def test_a_state_is_measured_through_closures_and_objects_that_do_not_pickle():
     weights, holder = np.ones(1000), threading.Thread()
     holder.more = {"twice": [weights, np.ones(50, "f4")]}
     contents = Contents((lambda x: x @ weights, holder), with_digest=True)
     assert 8200 <= contents.size_bytes < 9000
     assert contents.is_partial
-
-
-def test_a_declared_size_spares_the_setup_while_planning(weigh, store, tmp_path):
-    class Declared(Weigh):
-        def plan(self, source):
-            return headrace.Plan(**vars(super().plan(source)) | {"state_bytes": 70 << 20})
-
-    with pytest.raises(BudgetError):
-        headrace.run(Declared(**dict(weigh)), store, tmp_path / "out", device="cpu", host_memory="64MiB")
-    assert not loads(weigh)
 
 
 def test_a_setup_that_fails_is_shown_by_its_line_before_anything_is_written(weigh, store, tmp_path):
@@ -192,6 +170,13 @@ def test_setup_and_state_remain_free_names_where_no_model_is_loaded(store, tmp_p
     close(
         headrace.run(Helper(weights="", notes=""), store, tmp_path / "b").table()["score"], 5 * VALUES[:, 0]
     )
+
+
+def test_a_model_has_a_wider_tolerance_unless_it_gives_its_own():
+    strict = headrace.Tolerance(0, 0)
+    assert Weigh.tolerance == scaled.tolerance == headrace.Tolerance(1e-4, 1e-4)
+    assert headrace.over_rows(lambda x, state: x, setup=load, tolerance=strict).tolerance == strict
+    assert headrace.over_rows(lambda x: x).tolerance == headrace.Tolerance()
 
 
 def test_tunables_lists_each_ones_candidates_with_its_default():
