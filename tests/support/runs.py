@@ -26,14 +26,15 @@ from headrace.workload import Input, Plan, Workload
 ROWS, COLUMNS, PARTS = 24, 64, 6
 SETTINGS = {"device": "cpu", "part_size": ROWS * COLUMNS * 8 // PARTS}
 KILLS = int(os.environ.get("HEADRACE_TEST_KILLS", 12))
-_CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir"}
+_CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link"}
 
 
 class Table(Workload):
     factor: float = 2
 
     def plan(self, source):
-        return Plan({"x": Input(source.variable())}, ("row",), {"total": Rows()}, labels={"row": range(ROWS)})
+        values = source.variable()
+        return Plan({"x": Input(values)}, ("row",), {"total": Rows()}, labels={"row": range(values.shape[0])})
 
     def compute(self, batch):
         return {"total": batch["x"].sum(axis=1) * self.factor}
@@ -59,6 +60,15 @@ class Array(Table):
         return {"total": batch["x"] * self.factor - batch.constants["total"]}
 
 
+class Map(Table):
+    def plan(self, source):
+        outputs = {"total": Tiles(("row", "column"), "f8", {"column": COLUMNS})}
+        return Plan({"x": Input(source.variable())}, ("row",), outputs)
+
+    def compute(self, batch):
+        return {"total": batch["x"] * self.factor}
+
+
 KINDS = {"table": Table, "array": Array, "reduced": Reduced}
 
 
@@ -72,7 +82,9 @@ def make_store(path, seed=0):
 
 
 def run(kinds, store, out, factor=2, **settings):
-    return headrace.run([KINDS[kind](factor=factor) for kind in kinds], store, out, **SETTINGS | settings)
+    return headrace.run(
+        [(KINDS | {"map": Map})[kind](factor=factor) for kind in kinds], store, out, **SETTINGS | settings
+    )
 
 
 def result_path(out, kind):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from headrace.engine import publish
@@ -20,9 +21,11 @@ from headrace.engine.planning.grid import Coverage, volume
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Prepared
 from headrace.engine.resume import format_1
+from headrace.engine.resume.basis import Basis, read_bases, write_bases
 from headrace.engine.resume.checks import parts_with_lost_objects
 from headrace.engine.resume.folder import CARD, OutputFolder, read_json
 from headrace.engine.resume.markers import Markers
+from headrace.engine.resume.update import Update, take_over, with_copied_stores
 from headrace.engine.verdict import judge
 from headrace.errors import DeviceFaultError, DeviceMemoryError, InputError
 from headrace.storage.writing.durable import sync, writing
@@ -57,30 +60,64 @@ class Attempt:
         if output.manifest() != prepared.found:
             raise InputError(f"Another run has just used {output.out}. Run the same command again.")
         output.clear_temporaries()
-        if not prepared.resumes:
+        output.keeps_results = prepared.manifest.updating
+        if prepared.update:
+            self._switch_to_update(prepared.update)
+        elif prepared.resumes:
+            self._migrate()
+        else:
             output.start_afresh(prepared.manifest)
+            # If a power cut loses this file, the next attempt writes it, or the next update does all again.
+            write_bases(output.working / "parts", self._bases(), durably=False)
             self.write_card("running")
             return
-        if prepared.found and prepared.found.format == 1:
-            for step in self._steps:
-                self._forget(step, format_1.parts_with_infinite_means(step))
-        if (
-            prepared.manifest != prepared.found
-        ):  # The one found has an older format, or was written by another Python.
-            output.write_manifest(prepared.manifest)
         for step in self._steps:
             self._read_markers(step)
         with writing(output.out):
+            if output.is_complete():  # An update may have been killed just before it removed these.
+                output.discard(output.working / "arrays")
             for step in sorted(self._steps, key=lambda step: step.stages_a_copy):
                 self._reconcile(step)
             self._resumed = sum(map(len, self._finished.values()))
+            if not prepared.update:
+                self._renew_bases()
             if output.is_complete() and all(
                 (output.out / name).exists() for name in prepared.manifest.results
             ):
                 self.card = (read_json(output.out / CARD) or {}) | {"parts_resumed": self._resumed}
+                self.card.pop("update", None)
                 return
             output.withdraw()
         self.write_card("running")
+
+    def _migrate(self) -> None:
+        found, manifest = self.prepared.found, self.prepared.manifest
+        if found and found.format == 1:
+            for step in self._steps:
+                self._forget(step, format_1.parts_with_infinite_means(step))
+        if manifest != found:  # The one found has an older format, or was written by another Python.
+            self.output.write_manifest(manifest)
+
+    def _bases(self) -> dict[str, Basis]:
+        return {step.name: self.prepared.basis_of(step) for step in self._steps}
+
+    def _renew_bases(self) -> None:
+        """The input of a missing part may have changed since the run began, and older runs have no bases."""
+        parts = self.output.working / "parts"
+        if any(map(self._count_pending, self._steps)) or not read_bases(parts):
+            write_bases(parts, self._bases())
+
+    def _switch_to_update(self, update: Update) -> None:
+        """From here on the folder holds an unfinished run of the new input, beside the earlier results."""
+        found, draft = self.prepared.found, self._steps[0].temporaries / "update"
+        assert found
+        with writing(self.output.out):
+            (draft / "arrays").mkdir(parents=True)
+            write_bases(draft / "parts", self._bases())
+            for kept in update.kept.values():
+                if kept.parts:
+                    take_over(kept, self.output, found, draft)
+        self.output.switch(draft, self.prepared.manifest)
 
     def pending(self, step: Step) -> list[int]:
         finished = self._finished[step.name]
@@ -112,6 +149,8 @@ class Attempt:
             raise InputError(
                 f"{missing} parts of the run in {self.output.out} are missing. Stream them first."
             )
+        updating = self.prepared.manifest.updating
+        target = self._steps[0].temporaries / "results" if updating else self.output.out
         for step in self._steps:
             with writing(self.output.out):
                 step.temporaries.mkdir(parents=True, exist_ok=True)
@@ -119,17 +158,36 @@ class Attempt:
                 for member in step.work.members:
                     if not was_streamed and member.final and step.store(member.name).exists():
                         publish.create_member_outputs(step, member)
+                if updating:
+                    target.mkdir(exist_ok=True)
+                    step = with_copied_stores(step)
             self._warn_of_findings(step)
             step = publish.with_earlier_results(step, self._steps, self.prepared.source)
-            for name, finished in publish.publish_all(step, self.prepared.source, self.output.out).items():
+            for name, finished in publish.publish_all(step, self.prepared.source, target).items():
                 self._facts[name] = finished.facts
                 for warning in finished.warnings:
                     self._warn(warning)
-        with writing(self.output.out):
-            self.output.discard(self.output.working / "arrays")  # Only staged copies are left.
-        self.output.clear_temporaries()
+        if updating:
+            return self._end_update(target)
+        self._clear_away()
         self._disown_unwritten_results()
         return self.write_card("complete")
+
+    def _end_update(self, results: Path) -> Card:
+        """Until the manifest says that the update is over, the same command does all of this again."""
+        self.output.refuse_users_files(self.prepared.manifest.results, updating=True)
+        self.output.replace_results(results, self.prepared.manifest.results)
+        self._disown_unwritten_results()
+        card = self.write_card("complete")
+        self.output.write_manifest(replace(self.prepared.manifest, updating=False))
+        self._clear_away()
+        return card
+
+    def _clear_away(self) -> None:
+        """Of the arrays, only staged copies and second names of results are left."""
+        with writing(self.output.out):
+            self.output.discard(self.output.working / "arrays")
+        self.output.clear_temporaries()
 
     def _warn_of_findings(self, step: Step) -> None:
         for number, variable in enumerate(step.work.variables):
@@ -146,7 +204,7 @@ class Attempt:
             self.output.write_manifest(self.prepared.manifest)
 
     def abandon(self, error: BaseException) -> bool:
-        """Say in the card why the run stops, and return whether it was under way."""
+        """Say in the card why the run stops, and return whether the card in the folder now says so."""
         if self.card.get("status") != "running":
             return False
         self.output.clear_temporaries()
@@ -154,14 +212,16 @@ class Attempt:
             self.write_card("failed", error=redact(str(error)))
         else:
             self.write_card("interrupted", error="")
-        return True
+        return not self.output.has_results()
 
     def write_card(self, status: str, **more: Any) -> Card:
+        update = self.prepared.update
         card = {
             **describe_job(self.prepared, self._schedules, self._facts),
             "status": status,
             "written": datetime.now(UTC).isoformat(timespec="seconds"),
             "parts_resumed": self._resumed,
+            **({"update": update.for_card(self._steps)} if update else {}),
             **describe_progress(self.metrics, time.perf_counter() - self._started),
             **more,
         }
@@ -254,13 +314,13 @@ class Attempt:
         stores = [step.store(member) for member in step.layout.arrays]
         # A staged copy is discarded once the steps that read it are done.
         needed = not step.stages_a_copy or any(map(self._count_pending, self._steps))
-        if needed and not all(store.exists() or (out / store.name).exists() for store in stores):
+        if needed and not all(self._where(store).exists() for store in stores):
             output.withdraw()
             output.discard(Markers(step).folder)
             self._finished[step.name] = set()
         if needed:
             self._forget_parts_with_lost_objects(step)
-        if not self._count_pending(step):
+        if not self._count_pending(step) or output.keeps_results:
             return
         output.withdraw()
         for store in (store for store in stores if (out / store.name).exists()):
@@ -272,13 +332,16 @@ class Attempt:
                 if name in self.prepared.manifest.results:
                     output.discard(out / name)
 
+    def _where(self, store: Path) -> Path:
+        """An unfinished store, or the result that it has become."""
+        return store if store.exists() or self.output.keeps_results else self.output.out / store.name
+
     def _forget_parts_with_lost_objects(self, step: Step) -> None:
         finished = self._finished[step.name]
         if not finished:
             return
         for member in step.layout.arrays:
-            store = step.store(member)
-            store = store if store.exists() else self.output.out / store.name
+            store = self._where(step.store(member))
             lost = parts_with_lost_objects(step, member, store, finished)
             if lost:
                 self.output.refuse_users_files([store.name])

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from headrace.devices.machine import Machine, find_machine
 from headrace.engine.planning.memory import Budget, budget_of
 from headrace.engine.planning.passes import Pass, plan_passes
 from headrace.engine.planning.schedule import Schedule
-from headrace.engine.planning.staging import StepMaker
+from headrace.engine.planning.staging import StepMaker, layout_key
 from headrace.engine.planning.step import Step
 from headrace.engine.resume import format_1
-from headrace.engine.resume.checks import changed_chunks, refuse_absent_chunks
+from headrace.engine.resume.basis import Basis, make_basis
+from headrace.engine.resume.checks import changed_chunks, changed_rows, refuse_absent_chunks
 from headrace.engine.resume.folder import Manifest, OutputFolder, nearest_existing
 from headrace.engine.resume.identity import (
     Identity,
@@ -29,6 +30,7 @@ from headrace.engine.resume.identity import (
     uncompared_code,
     workload_facts,
 )
+from headrace.engine.resume.update import Comparison, Kept, Update
 from headrace.engine.resume.watched_source import Observations, WatchedSource
 from headrace.errors import BudgetError, InputError
 from headrace.job import Job, option_files, settle_topology
@@ -96,7 +98,14 @@ class Planned:
             log.removeFilter(is_logged)
             del self.source.warnings[count:]
 
+    def basis(self, step: Step) -> Basis:
+        return make_basis(step, self.identity, self.seen)
+
     def changes_since(self, manifest: Manifest) -> list[str]:
+        """A sentence for each way in which this job is not that of the results in its output folder."""
+        return ["an update of it is unfinished"] if manifest.updating else self.differences(manifest)
+
+    def differences(self, manifest: Manifest) -> list[str]:
         """A sentence for each way in which this job is not that of the manifest in its output folder."""
         output = OutputFolder(self.job.out)
         if manifest.format == 1:
@@ -133,6 +142,9 @@ class Prepared:
     found: Manifest | None
     """What the output folder held when the job was prepared."""
     resumes: bool
+    basis_of: Callable[[Step], Basis]
+    update: Update | None = None
+    """What is kept of the run in the output folder, where the input has changed since."""
     preferred: Settings | None = None
     """The saved tuning that filled in for settings not given."""
 
@@ -173,9 +185,9 @@ def prepare(
     output.check_free(results, planned.input_files())
     found = output.manifest()
     machine = machine or find(job.settings.device)
-    resumed = found if found and _can_resume(planned, found, machine, output) else None
+    resumed, update = _meet(planned, found, machine, output) if found else (None, None)
     if found and not resumed:
-        output.refuse_users_files(found.results)
+        output.refuse_users_files(found.results, updating=found.updating)
     if resumed and resumed.device_kind != machine.kind:
         planned.source.warn(
             f"The run in {job.out} began on {resumed.device_kind}, and stays with that device's results."
@@ -184,6 +196,11 @@ def prepare(
             machine, preferred = _machine_of_kind(resumed.device_kind, job, find), None
     workers = _count_workers(planned, machine, preferred)
     budget, decided = budget_of(machine, job.settings, workers), resumed.decisions if resumed else {}
+    for kept in update.kept.values() if update else ():
+        if kept.parts:
+            decided[layout_key(kept.step.work)] = asdict(kept.step.layout)
+            if layout_key(kept.step.work) == kept.step.name:
+                decided[f"{kept.step.name} staging"] = []
     # The layout of results should not follow the number of workers, and does only where memory demands it.
     try:
         steps, decisions = _lay_out(planned, machine, budget_of(machine, job.settings), decided)
@@ -198,9 +215,13 @@ def prepare(
             planned.source.warn(notice)
     if resumed and job.settings.strict:
         refuse_absent_chunks(steps)
-    manifest = Manifest(
-        planned.identity.to_json(), resumed.device_kind if resumed else machine.kind, decisions, results
-    )
+    for warning in update.warnings() if update else ():
+        planned.source.warn(warning)
+    updating = bool(update or (resumed and resumed.updating))
+    if found and updating:  # An earlier result stays in the folder until the update ends.
+        results = list(dict.fromkeys(results + found.results))
+    kind = resumed.device_kind if resumed else machine.kind
+    manifest = Manifest(planned.identity.to_json(), kind, decisions, results, updating=updating)
     if resumed and resumed.format == versions.MANIFEST and output.is_complete():
         manifest = resumed
     return Prepared(
@@ -214,6 +235,8 @@ def prepare(
         manifest,
         found,
         bool(resumed),
+        planned.basis,
+        update,
         preferred,
     )
 
@@ -248,29 +271,67 @@ def _schedule(
     return step.scheduler(machine, budget).fit(settings, preferred)
 
 
-def _can_resume(planned: Planned, found: Manifest, machine: Machine, output: OutputFolder) -> bool:
-    """With `overwrite`, an unfinished run of the same job still resumes: the command may just have been killed."""
-    job = planned.job
-    if not output.holds_work(found) or (job.settings.overwrite and output.is_complete()):
-        return False
-    changes = planned.changes_since(found)
+def _meet(
+    planned: Planned, found: Manifest, machine: Machine, output: OutputFolder
+) -> tuple[Manifest | None, Update | None]:
+    """The run to resume, or the update of it; neither, to start afresh. Another job's run is refused.
+
+    With `overwrite`, an unfinished run of the same job still resumes: the command may just have been killed.
+    """
+    settings = planned.job.settings
+    if not output.holds_work(found) or (settings.overwrite and output.is_complete()):
+        return None, None
+    differences = planned.differences(found)
+    changes = differences or _changed_values(planned, found, machine, output)
+    if settings.overwrite:
+        return found if not changes and found.device_kind == machine.kind else None, None
     if not changes:
-        try:
-            steps, _ = _lay_out(planned, machine, budget_of(machine, job.settings), found.decisions)
-        except (KeyError, TypeError) as error:
-            raise output.damaged() from error
-        changes = list(changed_chunks(steps))
-    if job.settings.overwrite:
-        return not changes and found.device_kind == machine.kind
-    if changes and job.settings.update and not planned.job_changes_since(found):
-        return False
-    if changes:
-        shown = changes if len(changes) <= 6 else [*changes[:5], f"and {len(changes) - 5} more"]
+        return found, None
+    of_the_job = planned.job_changes_since(found) if differences else []
+    if of_the_job:
         raise InputError(
-            f"{job.out} holds the results of another job: {'; '.join(shown)}. "
+            f"{output.out} holds the results of another job: {_listed(of_the_job)}. "
             "Choose another --out, or replace them with --overwrite."
         )
-    return True
+    if not settings.update:
+        raise InputError(
+            f"{output.out} holds the results of another job, or of this one before its input changed: "
+            f"{_listed(changes)}. Give --update to compute only what that touches, choose another --out, or "
+            "replace them with --overwrite."
+        )
+    return None, Update(_first_few(changes), _kept(planned, found, machine, same_identity=not differences))
+
+
+def _changed_values(planned: Planned, found: Manifest, machine: Machine, output: OutputFolder) -> list[str]:
+    try:
+        steps, _ = _lay_out(planned, machine, budget_of(machine, planned.job.settings), found.decisions)
+    except (KeyError, TypeError) as error:
+        raise output.damaged() from error
+    return list(changed_chunks(steps)) or list(changed_rows(steps, planned.basis))
+
+
+def _kept(planned: Planned, found: Manifest, machine: Machine, *, same_identity: bool) -> dict[str, Kept]:
+    settings, output = planned.job.settings, OutputFolder(planned.job.out)
+    # With the same shapes the earlier layout still fits, and an earlier headrace may have chosen another.
+    steps, _ = _lay_out(
+        planned, machine, budget_of(machine, settings), found.decisions if same_identity else {}
+    )
+    if found.device_kind != machine.kind:
+        cause = f"it was computed on {found.device_kind}, and this run is on {machine.kind}"
+        return {step.name: Kept(step, {}, cause) for step in steps}
+    comparison = Comparison(output, found, planned.basis, settings, same_identity=same_identity)
+    try:
+        return comparison.kept(steps)
+    except (KeyError, TypeError) as error:
+        raise output.damaged() from error
+
+
+def _first_few(changes: list[str]) -> list[str]:
+    return changes if len(changes) <= 6 else [*changes[:5], f"and {len(changes) - 5} more"]
+
+
+def _listed(changes: list[str]) -> str:
+    return "; ".join(_first_few(changes))
 
 
 def _machine_of_kind(kind: str, job: Job, find: Callable[[str], Machine]) -> Machine:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.storage.reader import Bytes, ChunkFormat, ChunkReader, Fetched, Opener, Reading, Table
+from headrace.storage.reader import ByRow, Bytes, ChunkFormat, ChunkReader, Fetched, Opener, Reading, Table
 from headrace.units import MiB
 
 _HELD_CHUNK_BYTES = MiB
@@ -64,6 +64,9 @@ class HeldValues(Opener):
 
     def identity(self) -> Any:
         return hashlib.sha256(self.values.tobytes()).hexdigest()
+
+    def by_row(self) -> ByRow | None:
+        return ByRow(None, self.values) if self.values.ndim else None
 
 
 class _HeldReader(ChunkReader):

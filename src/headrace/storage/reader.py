@@ -163,6 +163,16 @@ class Reading:
     any other value of a chunk wrong."""
 
 
+@dataclass(frozen=True, eq=False)
+class ByRow:
+    """What decides a variable's values, told apart along its first axis. It stands in for identity and stamps."""
+
+    common: Any
+    """As JSON: what holds for all rows."""
+    rows: NDArray[Any]
+    """Numbers for each row. They are equal wherever the row's values are, even if it has moved."""
+
+
 class Opener(ABC):
     """Opens the reader of a variable that is not a Zarr array. It is pickled for workers, so it holds no open file."""
 
@@ -173,6 +183,14 @@ class Opener(ABC):
     @abstractmethod
     def identity(self) -> Any:
         """As JSON: whatever decides the values, apart from the variable's own fields and its chunks' stamps."""
+
+    def by_row(self) -> ByRow | None:
+        """With this, an update keeps the parts whose rows are unchanged although the variable has gained others."""
+        return None
+
+    def growing_files(self) -> dict[str, list[int]]:
+        """The size and stamp of each file whose rows `by_row` only samples. That is trusted only if the file grew."""
+        return {}
 
     def warnings(self, findings: Findings) -> list[str]:
         """Sentences for the user about what the readers counted in all the chunks that a job read."""

@@ -2,8 +2,10 @@
 
 from headrace.errors import InputError
 
-MANIFEST = 2
-"""`.headrace/manifest.json`. Format 1 had English phrases as the keys of its identity."""
+MANIFEST = 3
+"""`.headrace/manifest.json`. Format 1 had English phrases as the keys of its identity, and 2 only even parts."""
+BASIS = 1
+"""`.headrace/parts/basis.json`. With another format, an update computes everything again."""
 MARKERS = 2
 """`.headrace/parts`; the manifest holds this number. Format 2 adds arrays in compressed blocks, and reads both."""
 RUN_CARD = 1

@@ -4,12 +4,15 @@ Both are boxes of *cells*. A cell is the smallest region worth reading: it follo
 and holds whole output objects, so that no two batches ever write to the same one.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from headrace.engine.planning.groups import GroupedAxis, is_grouped
 from headrace.engine.planning.inputs import Indexes, PlannedInput, Region
 from headrace.engine.planning.passes import Pass
 
@@ -17,7 +20,10 @@ Box = tuple[int, ...]
 """Cells along each split dimension."""
 
 TOLERABLE_AMPLIFICATION = 1.3
+TAIL_SHARE = 64
+"""The last part of a dimension that may grow is one such share of it, or at most two."""
 _SAMPLED_INTERVALS = 64
+_NAMES_OF_TIME = ("time", "t", "date", "frame")
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,29 @@ class Grid:
     phase: tuple[int, ...]
     cell: tuple[int, ...]
     part: Box
+    cuts: tuple[tuple[int, ...], ...] = field(default=(), kw_only=True)
+    """For each dimension, if any has some: cells at which a part starts although the one before it is short."""
 
     @property
     def cells(self) -> Box:
         return tuple(-(-(n + p) // c) for n, p, c in zip(self.extent, self.phase, self.cell, strict=True))
 
+    @functools.cached_property
+    def starts(self) -> list[Sequence[int]]:
+        """The first cell of each part, along each dimension."""
+        starts: list[Sequence[int]] = []
+        for dim, size in enumerate(self.part):
+            runs = [range(first, end, size) for first, end in itertools.pairwise(self._edges(dim))]
+            starts.append(runs[0] if len(runs) == 1 else list(itertools.chain(*runs)))
+        return starts
+
+    def _edges(self, dim: int) -> list[int]:
+        """Between two of these cells, all parts but the last have the full size."""
+        return [0, *(self.cuts[dim] if self.cuts else ()), self.cells[dim]]
+
     @property
     def parts(self) -> tuple[int, ...]:
-        return tuple(-(-n // size) for n, size in zip(self.cells, self.part, strict=True))
+        return tuple(map(len, self.starts))
 
     @property
     def parts_total(self) -> int:
@@ -53,8 +74,9 @@ class Grid:
             raise ValueError(f"there is no part {part} of {self.parts_total}")
         firsts = []
         for dim, place in enumerate(_unravelled(part, self.parts)):
-            first = place * self.part[dim]
-            firsts.append(range(first, min(first + self.part[dim], self.cells[dim]), batch[dim]))
+            starts = self.starts[dim]
+            end = starts[place + 1] if place + 1 < len(starts) else self.cells[dim]
+            firsts.append(range(starts[place], end, batch[dim]))
         return self._regions(firsts)
 
     def _regions(self, firsts: list[range]) -> Iterator[Region]:
@@ -69,14 +91,18 @@ class Grid:
                 region.append(slice(max(start, 0), min(stop, self.extent[dim])))
             yield tuple(region)
 
-    def intervals(self, dim: int, size: int) -> tuple[Indexes, Indexes, int]:
+    def intervals(self, dim: int, size: int, most: int = _SAMPLED_INTERVALS) -> tuple[Indexes, Indexes, int]:
         """Starts and stops of some evenly spread batches along a dimension, and how many there are in all."""
-        part, cells = self.part[dim], self.cells[dim]
-        per_part = -(-part // size)
-        count = cells // part * per_part + -(-(cells % part) // size)
-        chosen = np.linspace(0, count - 1, min(count, _SAMPLED_INTERVALS)).round().astype(np.int64)
-        first = chosen // per_part * part + chosen % per_part * size
-        end = np.minimum(first + size, (chosen // per_part + 1) * part)
+        part, edges = self.part[dim], np.array(self._edges(dim))
+        per_part, lengths = -(-part // size), edges[1:] - edges[:-1]
+        counts = lengths // part * per_part + -(-(lengths % part) // size)
+        totals, count = counts.cumsum(), int(counts.sum())
+        chosen = np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+        run = totals.searchsorted(chosen, side="right")
+        place, within = np.divmod(chosen - (totals - counts)[run], per_part)
+        part_start = edges[run] + place * part
+        first = part_start + within * size
+        end = np.minimum(np.minimum(first + size, part_start + part), edges[run + 1])
         return self._positions(dim, first), self._positions(dim, end), count
 
     def batches_total(self, batch: Box) -> int:
@@ -96,6 +122,16 @@ def _unravelled(number: int, counts: Sequence[int]) -> list[int]:
         number, place = divmod(number, count)
         places.append(place)
     return places[::-1]
+
+
+def growing_dimension(work: Pass) -> int | None:
+    """The split dimension along which the input is likely to grow. A map's two sides are not."""
+    if not work.members[0].final or not work.split:
+        return None
+    named = [dim for dim, name in enumerate(work.split) if name.casefold() in _NAMES_OF_TIME]
+    if is_grouped(work) or (not named and len(work.split) != 2):
+        return 0
+    return named[0] if named else None
 
 
 def volume(region: Region) -> int:
@@ -177,7 +213,9 @@ class Coverage:
                 continue
             key = id(batch_input), axis.split, box[axis.split]
             if key not in self._counts:
-                starts, stops, count = self.grid.intervals(axis.split, box[axis.split])
+                # Groups differ in size, so a sample could miss the largest.
+                most = axis.extent if isinstance(axis, GroupedAxis) else _SAMPLED_INTERVALS
+                starts, stops, count = self.grid.intervals(axis.split, box[axis.split], most)
                 counts = axis.count_chunks(starts, stops)
                 covered = float(counts.sum()) * (self.grid.extent[axis.split] / float((stops - starts).sum()))
                 self._counts[key] = covered if count > len(counts) else int(counts.sum()), int(counts.max())

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headrace.engine.planning.grid import Box, Coverage, Grid, evened
+from headrace.engine.planning.grid import TAIL_SHARE, Box, Coverage, Grid, evened, growing_dimension
+from headrace.engine.planning.groups import GroupedAxis
 from headrace.engine.planning.inputs import Axis
 from headrace.engine.planning.memory import Budget, kept_bytes, partial_bytes, stamp_bytes
 from headrace.engine.planning.passes import Pass
@@ -14,6 +15,8 @@ from headrace.units import GiB, MiB, format_bytes
 
 MOST_PARTS = 500_000
 """The most parts of one pass. Each part is a file, and at 2 GiB each they cover a petabyte."""
+SMALL_INPUT_BYTES = 16 * MiB
+"""Less than this is computed again so quickly that its layout need not allow for growth."""
 _USUAL_MOST_PARTS = 100_000
 _SMALL_MARKERS_BYTES = 256 * MiB  # Before compression.
 _LARGEST_PART_BYTES = 2 * GiB
@@ -46,7 +49,8 @@ class Layout:
             member: {name: TileArray(**tupled(fields)) for name, fields in outputs.items()}
             for member, outputs in saved["arrays"].items()
         }
-        return cls(Grid(**tupled(saved["grid"])), arrays)
+        cuts = tuple(map(tuple, saved["grid"].get("cuts", ())))
+        return cls(replace(Grid(**tupled(saved["grid"])), cuts=cuts), arrays)
 
 
 def choose_layout(work: Pass, budget: Budget, part_bytes: int | None) -> Layout:
@@ -83,7 +87,9 @@ def _single_part(grid: Grid) -> Grid:
 
 
 def _natural_length(axis: Axis) -> int:
-    """Selected positions per chunk."""
+    """Selected positions, or groups of them, per chunk."""
+    if isinstance(axis, GroupedAxis):
+        return max(round(axis.chunk * axis.extent / len(axis.selected)), 1)
     step = axis.selected.step if isinstance(axis.selected, range) else 1
     return math.ceil(axis.chunk / step)
 
@@ -110,7 +116,10 @@ def _wants_shards(array: TileArray) -> bool:
 def _with_cells_worth_a_shard(work: Pass, grid: Grid, arrays: list[TileArray], largest_bytes: int) -> Grid:
     coverage = Coverage(work, grid)
     written = min(array.size_bytes for array in arrays)
-    box = coverage.box_of(min(_GOOD_OBJECT_BYTES * coverage.once_bytes / written, largest_bytes), grid.cells)
+    # An update does the last cell of a growing dimension again, so that must stay a small share of it.
+    growing = growing_dimension(work) if coverage.once_bytes >= SMALL_INPUT_BYTES else None
+    limit = tuple(max(n // TAIL_SHARE, 1) if dim == growing else n for dim, n in enumerate(grid.cells))
+    box = coverage.box_of(min(_GOOD_OBJECT_BYTES * coverage.once_bytes / written, largest_bytes), limit)
     cell = tuple(n * length for n, length in zip(evened(box, grid.cells), grid.cell, strict=True))
     return _single_part(replace(grid, cell=cell))
 

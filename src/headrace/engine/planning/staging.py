@@ -14,9 +14,11 @@ import numpy as np
 
 from headrace import pieces
 from headrace.devices.machine import Machine
-from headrace.engine.planning.grid import Coverage
+from headrace.engine.planning.grid import Coverage, growing_dimension
+from headrace.engine.planning.groups import by_groups, is_grouped
+from headrace.engine.planning.growth import with_short_tail
 from headrace.engine.planning.memory import Budget, lane_bytes, partial_bytes
-from headrace.engine.planning.part_layout import Layout, choose_layout, largest_divisor
+from headrace.engine.planning.part_layout import SMALL_INPUT_BYTES, Layout, choose_layout, largest_divisor
 from headrace.engine.planning.passes import Member, Pass, make_member
 from headrace.engine.planning.room import check_room
 from headrace.engine.planning.schedule import Schedule
@@ -31,6 +33,11 @@ from headrace.units import KiB, MiB, format_bytes
 from headrace.workloads.general.copy import Copy
 
 _STAGED_ARRAY = "data"
+
+
+def layout_key(work: Pass) -> str:
+    """The name of a pass's layout among the decisions."""
+    return f"{work.name} by groups" if is_grouped(work) else work.name
 
 
 class StepMaker:
@@ -49,6 +56,10 @@ class StepMaker:
         self._check_finish_fits(work)
         staging = f"{work.name} staging"
         if staging not in self.decisions:
+            grouped = self._grouped_step(work)
+            if grouped:
+                self.decisions[layout_key(grouped.work)] = asdict(grouped.layout)
+                return [grouped]
             self.decisions[staging] = self._staged_chunks(work)
         copies, staged = self._staged(work, self.decisions[staging])
         steps = [self._step(each, self.decisions.get(each.name)) for each in (*copies, staged)]
@@ -60,7 +71,24 @@ class StepMaker:
             Layout.from_json(saved) if saved else choose_layout(work, self.budget, self.settings.part_size)
         )
         formats = {variable.location: self._format(variable) for variable in work.variables}
-        return Step(work, layout, formats, self.folder, budget=self.budget)
+        step, growing = Step(work, layout, formats, self.folder, budget=self.budget), growing_dimension(work)
+        if saved or growing is None or self.settings.part_size:
+            return step
+        is_small = Coverage(work, layout.grid).once_bytes < SMALL_INPUT_BYTES
+        return step if is_small and not self.settings.update else with_short_tail(step, growing)
+
+    def _grouped_step(self, work: Pass) -> Step | None:
+        """None if the pass has no groups, a chunk holds them all, or it would need a staged copy even so."""
+        grouped = by_groups(work)
+        if grouped is None:
+            return None
+        saved = self.decisions.get(layout_key(grouped))
+        step = self._step(grouped, saved)
+        return (
+            step
+            if saved or (step.layout.grid.cells[0] > 1 and self._share_of_budget(step) <= 1 / 2)
+            else None
+        )
 
     def _check_finish_fits(self, work: Pass) -> None:
         needed = sum(member.plan.finish_scratch_bytes for member in work.members)

@@ -29,6 +29,8 @@ class Step:
     """Names the folder for temporary files. Workers of a killed attempt lose it, and so can publish nothing."""
     budget: Budget = _MODEST_BUDGET
     """Says how much of the partials stays in memory while they are merged."""
+    stores: Path | None = None
+    """Holds the unfinished arrays in place of `folder`."""
 
     @property
     def name(self) -> str:
@@ -43,7 +45,7 @@ class Step:
         return self.folder / "temporary" / self.attempt
 
     def store(self, member: str) -> Path:
-        return unfinished_store(self.folder, member)
+        return unfinished_store(self.stores or self.folder, member)
 
     def destination(self, member: Member) -> Destination:
         arrays, extent = self.layout.arrays.get(member.name, {}), self.work.named(self.work.extent)

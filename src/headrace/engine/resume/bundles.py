@@ -64,6 +64,11 @@ def read(path: Path, names: Iterable[str]) -> list[NDArray[Any]]:
     return [np.asarray(array) for array in open_arrays(path, names)]
 
 
+def names(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return list(json.loads(file.readline()))
+
+
 def open_arrays(path: Path, names: Iterable[str]) -> list[NDArray[Any] | SavedArray]:
     """Small arrays are read now, and the others when they are used."""
     arrays: list[NDArray[Any] | SavedArray] = []

@@ -1,10 +1,11 @@
 """Holding the parts that an earlier attempt finished to what is on the disk now."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from headrace.engine.planning.step import Step
+from headrace.engine.resume.basis import Basis, read_bases
 from headrace.engine.resume.markers import Markers
 from headrace.errors import DamagedChunkError
 from headrace.source import Variable
@@ -28,6 +29,17 @@ def changed_chunks(steps: Sequence[Step]) -> Iterator[str]:
                     if len(changed):
                         yield _describe_change(variable, reader, changed[:1])
                         break
+
+
+def changed_rows(steps: Sequence[Step], basis_of: Callable[[Step], Basis]) -> Iterator[str]:
+    """A sentence for each variable with other values in a finished part, which no size or time has given away."""
+    bases = read_bases(steps[0].folder / "parts")
+    for step in steps:
+        if step.name in bases and any(variable.opener for variable in step.work.variables):
+            now, finished = basis_of(step), Markers(step).finished()
+            parts = [part for part in finished if part < step.layout.grid.parts_total]
+            keys = {key for part in parts for key in now.differences(part, bases[step.name], part)}
+            yield from sorted({f"the values of {key.subject} changed" for key in keys if key.kind == "reads"})
 
 
 def _describe_change(variable: Variable, reader: ChunkReader, chunks: Table) -> str:

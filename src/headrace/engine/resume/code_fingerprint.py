@@ -178,7 +178,7 @@ class Fingerprinter:
         try:
             return self._describe_object(_unwrapped(value))
         except Exception:  # Objects fail in all ways when they are looked into; a lock refuses to be pickled.
-            return type(value).__name__
+            return self._describe_opaque(value)
         finally:
             self._enclosing.pop()
 
@@ -200,7 +200,13 @@ class Fingerprinter:
             return digest(sorted(map(self._describe, value)))
         if isinstance(value, list | tuple):
             return digest([self._describe(item) for item in value])
-        return type(value).__name__ + self._describe(self._contents(value))
+        contents = self._contents(value)
+        if contents is None:
+            return self._describe_opaque(value) + "None"
+        return type(value).__name__ + self._describe(contents)
+
+    def _describe_opaque(self, value: Any) -> str:
+        return type(value).__name__
 
     def _describe_array(self, array: Any) -> str:
         if isinstance(array, np.memmap) and array.filename:
@@ -237,6 +243,39 @@ class Fingerprinter:
             parts = value.__reduce_ex__(4)
             return [list(part) if isinstance(part, Iterator) else part for part in parts]
         return None
+
+
+class ValueDigests:
+    """Digests of the values in one workload's plan. An array that several of them hold is hashed once."""
+
+    def __init__(self, workload: type) -> None:
+        self._workload = workload
+        self.arrays: dict[int, tuple[Any, str]] = {}
+        """By their ids. Holding the arrays keeps those from being used again."""
+        self.opaque = ""
+        """The type of an object that could not be looked into, if there was one."""
+
+    def of(self, value: Any) -> str:
+        return _PlanFingerprinter(self._workload, self).of_value(value)
+
+
+class _PlanFingerprinter(Fingerprinter):
+    def __init__(self, workload: type, shared: ValueDigests) -> None:
+        super().__init__(workload)
+        self._shared = shared
+
+    def _is_state(self, name: str) -> bool:
+        """Nothing has been computed yet, so whatever an object holds, planning has put there."""
+        return False
+
+    def _describe_array(self, array: Any) -> str:
+        if id(array) not in self._shared.arrays:
+            self._shared.arrays[id(array)] = array, super()._describe_array(array)
+        return self._shared.arrays[id(array)][1]
+
+    def _describe_opaque(self, value: Any) -> str:
+        self._shared.opaque = type(value).__name__
+        return self._shared.opaque
 
 
 def _reads(function: FunctionType, names: list[str]) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,15 @@ from headrace.engine.resume.ownership import users_files
 from headrace.engine.sinks.registry import result_suffixes
 from headrace.errors import InputError, StorageError
 from headrace.storage import versions
-from headrace.storage.writing.durable import TEMPORARY_SUFFIX, remove, replacing, sync, write_text, writing
+from headrace.storage.writing.durable import (
+    TEMPORARY_SUFFIX,
+    put_in_place,
+    remove,
+    replacing,
+    sync,
+    write_text,
+    writing,
+)
 from headrace.storage.writing.locking import locked
 
 FOLDER = ".headrace"
@@ -23,6 +31,7 @@ CARD = "run.json"
 PAGES = ("report.html", "trace.json")
 MARKER_SUFFIX = ".part"
 _WORKING = ("temporary", "parts", "arrays")
+_NEXT = "next"
 _PROBE_SECONDS = 0.1  # Longer than `check_free` holds the lock.
 
 
@@ -36,6 +45,8 @@ class Manifest:
     """The names in the output folder that this job writes."""
     format: int = versions.MANIFEST
     marker_format: int = versions.MARKERS
+    updating: bool = False
+    """Whether the results and the card in the folder are still those of an earlier input."""
 
 
 def read_json(path: Path, newest_format: int = versions.RUN_CARD) -> dict[str, Any] | None:
@@ -60,6 +71,8 @@ class UnreadableRecordError(InputError):
 class OutputFolder:
     def __init__(self, out: Path) -> None:
         self.out, self.working = out, out / FOLDER
+        self.keeps_results = False
+        """Set during an update: the card stays for as long as the results that it vouches for."""
 
     def manifest(self) -> Manifest | None:
         path = self.working / "manifest.json"
@@ -83,6 +96,14 @@ class OutputFolder:
             temporary.write_text(json.dumps(vars(manifest), indent=1), "utf-8")
 
     def is_complete(self) -> bool:
+        """Whether the results are those of the manifest."""
+        if not self.has_results():
+            return False
+        manifest = self.manifest()
+        return not (manifest and manifest.updating)
+
+    def has_results(self) -> bool:
+        """Whether the card says `complete`."""
         try:
             return (read_json(self.out / CARD) or {}).get("status") == "complete"
         except InputError:  # A damaged card vouches for nothing, and the markers can make it again.
@@ -100,7 +121,7 @@ class OutputFolder:
             raise InputError(f"{nearest} is a file. Give --out a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"Cannot write in {nearest}. Mend its permissions, or choose another --out.")
-        if (self.working / "lock").exists():
+        if (self.working / "lock").exists() or (self.working / _NEXT).exists():
             with self.claim():
                 pass
         manifest = self.manifest()
@@ -127,10 +148,10 @@ class OutputFolder:
                     f"The input {path} is a result in {self.out}, and would be lost. Choose another --out."
                 )
 
-    def refuse_users_files(self, names: Iterable[str]) -> None:
+    def refuse_users_files(self, names: Iterable[str], *, updating: bool = False) -> None:
         """Refuse to replace these results or pages if the user has put something in them or in their place."""
         for name in names:
-            for path in users_files(self.out / name):
+            for path in users_files(self.out / name, may_be_newer=updating):
                 if path != self.out / name and (path / "zarr.json").exists():
                     raise InputError(
                         f"The array {path} was added or changed after the run, or was copied without its files' "
@@ -152,7 +173,43 @@ class OutputFolder:
                 held.enter_context(locked(self.working / "lock", busy, wait_seconds=_PROBE_SECONDS))
             except StorageError as error:
                 raise InputError(str(error)) from error
+            self._finish_switch()
             yield
+
+    def switch(self, draft: Path, manifest: Manifest) -> None:
+        """Replace the manifest, the markers and the unfinished arrays at once, by those in a folder of temporaries."""
+        write_text(draft / "manifest.json", json.dumps(vars(manifest), indent=1))
+        with writing(self.out):
+            draft.rename(self.working / _NEXT)
+            sync(self.working)
+        self._finish_switch()
+
+    def _finish_switch(self) -> None:
+        """After a kill, whoever next holds the folder goes on from here."""
+        source = self.working / _NEXT
+        if not source.exists():
+            return
+        with writing(self.out):
+            for name in ("parts", "arrays", "manifest.json"):
+                if (source / name).is_dir():
+                    self.discard(self.working / name)
+                if (source / name).exists():
+                    (source / name).replace(self.working / name)
+                    sync(self.working)
+                    sync(source)
+            self.discard(source)
+
+    def replace_results(self, source: Path, names: Iterable[str]) -> None:
+        """Put the whole results in `source` in the place of the earlier ones. One that it lacks is removed."""
+        with writing(self.out):
+            for name in PAGES:
+                remove(self.out / name)
+            for name in (Path(name).name for name in names if name.endswith(result_suffixes())):
+                if (source / name).exists():
+                    put_in_place(source / name, self.out / name)
+                else:
+                    self.discard(self.out / name)
+            sync(self.out)
 
     def start_afresh(self, manifest: Manifest) -> None:
         """In this order, a crash never leaves a card or a marker that vouches for something removed."""
@@ -173,6 +230,8 @@ class OutputFolder:
         if card["status"] == "complete":
             write_text(path, json.dumps(card, indent=1))
             return
+        if self.keeps_results and self.has_results():
+            return
         temporary = self.working / f".card{TEMPORARY_SUFFIX}"
         with writing(path):
             temporary.write_text(json.dumps(card, indent=None if card["status"] == "running" else 1), "utf-8")
@@ -181,7 +240,7 @@ class OutputFolder:
     def withdraw(self) -> None:
         """Remove the card and the pages, before anything that they vouch for changes."""
         present = [self.out / name for name in (CARD, *PAGES) if (self.out / name).exists()]
-        if present:
+        if present and not self.keeps_results:
             for path in present:
                 remove(path)
             sync(self.out)

@@ -53,7 +53,7 @@ _PHRASES = {
     "array": "the {detail} of {subject}",
     "coordinate": "the coordinate {subject}",
 }
-_KINDS_OF_THE_JOB = ("source", "parameter", "code", "value")
+_KINDS_OF_THE_JOB = ("source", "parameter", "code", "value", "model")
 _LONGEST_SHOWN_ARRAY = 64
 
 Facts = dict[Key, Any]
@@ -224,9 +224,7 @@ def _selection(selected: Any) -> Any:
 def differences(before: Facts, now: Identity) -> list[str]:
     """A sentence for each fact that changed, appeared or vanished."""
     shared = [key for key in before if key in now.facts]
-    changed = [
-        describe_change(key, before[key], now.facts[key]) for key in shared if before[key] != now.facts[key]
-    ]
+    changed = list(_changes([key for key in shared if before[key] != now.facts[key]], before, now.facts))
     # Bytecode differs between Pythons, so the code of one cannot be held against another's.
     appeared = [
         key for key in now.facts if key not in before and key not in now.defaults and key.kind != "code"
@@ -239,6 +237,27 @@ def differences(before: Facts, now: Identity) -> list[str]:
     return list(dict.fromkeys(changed + one_sided))
 
 
+def _changes(keys: Sequence[Key], before: Facts, now: Facts) -> Iterator[str]:
+    """A new shape is told in the words of its dimensions, and without all that follows from it."""
+    resized = {key.subject for key in keys if key.kind == "array" and key.detail == "shape"}
+    for key in sorted(keys, key=lambda key: key.detail != "shape"):
+        sentence = describe_change(key, before[key], now[key])
+        of_resized = key.kind in ("array", "coordinate") and key.subject in resized
+        if of_resized and key.detail == "shape":
+            yield sentence + _growth(now[key._replace(detail="dimensions")], before[key], now[key])
+        elif of_resized and key.detail in ("chunks", "values", "encoding"):
+            continue
+        elif not (resized and key.kind == "plan" and key.detail == "layout"):
+            yield sentence
+
+
+def _growth(dims: Sequence[str], before: Sequence[int], now: Sequence[int]) -> str:
+    if len(before) != len(now):
+        return ""
+    sides = [(dim, new - old) for dim, old, new in zip(dims, before, now, strict=True) if new != old]
+    return "".join(f", {abs(more):,} {'more' if more > 0 else 'fewer'} along {dim!r}" for dim, more in sides)
+
+
 def job_differences(before: Facts, now: Identity) -> list[str]:
     """Those differences that make it another job, and not the same job on an input that has changed."""
     shares_a_file = any(key.kind == "input" and key in now.facts for key in before)
@@ -249,6 +268,15 @@ def job_differences(before: Facts, now: Identity) -> list[str]:
         return {key: value for key, value in facts.items() if key in keys or key.kind in _KINDS_OF_THE_JOB}
 
     return differences(of_the_job(before), Identity(of_the_job(now.facts), now.defaults))
+
+
+def facts_beside_the_input(facts: Facts) -> Facts:
+    """What may change between two runs of one job, and then reaches every part: a topology, say, or a revision."""
+    return {
+        key: value
+        for key, value in facts.items()
+        if key.kind == "file" or (key.kind == "plan" and key.detail not in ("layout", "constants"))
+    }
 
 
 def describe_change(key: Key, before: Any, now: Any) -> str:

@@ -64,6 +64,14 @@ class Markers:
             temporary.replace(self.path(part))
             sync(self.folder)
 
+    def copy_with_stamps(self, part: int, target: Path, stamps: Mapping[int, Stamps]) -> None:
+        """Copy a marker, with other stamps for the variables of these numbers."""
+        names = bundles.names(self.path(part))
+        entries = dict(zip(names, bundles.open_arrays(self.path(part), names), strict=True))
+        for number, (chunks, values) in stamps.items():
+            entries |= {f"chunks/{number}": chunks, f"stamps/{number}": values}
+        bundles.write(target, entries)
+
     def finished(self, known: Container[int] = ()) -> set[int]:
         """The parts that have a marker. Those in `known` are not checked again."""
         parts = (int(path.stem) for path in self.folder.glob(f"*{MARKER_SUFFIX}") if path.stem.isdecimal())

@@ -16,8 +16,11 @@ _SIGNATURES = {
 _HEAD_BYTES = 4096
 
 
-def users_files(path: Path) -> list[Path]:
-    """What would be lost of the user's if the result, card or page at `path` were removed."""
+def users_files(path: Path, *, may_be_newer: bool = False) -> list[Path]:
+    """What would be lost of the user's if the result, card or page at `path` were removed.
+
+    A result may be newer than the card where an update was killed between the two.
+    """
     if path.is_symlink():
         return [path]
     if not path.exists():
@@ -25,7 +28,7 @@ def users_files(path: Path) -> list[Path]:
     if path.suffix == ".zarr":
         # A result's metadata is written when its run begins, and the card when it ends.
         card = path.with_name("run.json")
-        return foreign_paths(path, card.stat().st_mtime if card.exists() else math.inf)
+        return foreign_paths(path, card.stat().st_mtime if card.exists() and not may_be_newer else math.inf)
     if path.suffix == ".parquet":
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         return [file for file in files if not _is_result_table(file)]

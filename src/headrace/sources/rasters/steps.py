@@ -1,7 +1,9 @@
 """Where each step of a variable lies. Unlike its layers, this is small enough to keep and to send to a worker."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,19 @@ class Steps:
         padding = (0, -len(self.table) % depth), (0, 0)
         return np.pad(self.table, padding, constant_values=NONE).reshape(-1, depth, 3)
 
+    @cached_property
+    def hashes(self) -> Table:
+        """The table with hashes in place of the numbers of files and rules, which change when others are added."""
+        files = [
+            _hash([array, [(str(path), path.stamp) for path in (access.path, *access.companions)]])
+            for access, array in zip(self.files, self.arrays, strict=True)
+        ]
+        rules = [_hash(repr(stored)) for stored in self.rules]
+        hashes = self.table.copy()
+        hashes[:, FILE] = np.array([*files, NONE])[self.table[:, FILE]]
+        hashes[:, RULE] = np.array([*rules, NONE])[self.table[:, RULE]]
+        return hashes
+
     def identity(self) -> Any:
         names = [[access.path.name, array] for access, array in zip(self.files, self.arrays, strict=True)]
         rules = [
@@ -54,3 +69,7 @@ class Steps:
         ]
         masks = [[stored.rules.mask_band, stored.rules.alpha_band] for stored in self.rules]
         return {"files": names, "steps": self.table.tolist(), "rules": rules, "masks": masks}
+
+
+def _hash(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())

@@ -23,7 +23,7 @@ from headrace.sources.rasters.encoding import Encoding
 from headrace.sources.rasters.library_reader import LibraryReader, library_chunks
 from headrace.sources.rasters.stack_reader import FOUND, VALUES, Layout, StackReader
 from headrace.sources.rasters.steps import Steps
-from headrace.storage.reader import Decoded, Findings, Opener, Reading
+from headrace.storage.reader import ByRow, Decoded, Findings, Opener, Reading
 from headrace.storage.writing.tiles import links
 from headrace.storage.zarr.notes import ATTRIBUTE
 from headrace.system import allowed_cores
@@ -49,6 +49,14 @@ class StackOpener(Opener):
 
     def identity(self) -> Any:
         return self.layout.steps.identity()
+
+    def by_row(self) -> ByRow | None:
+        layout = self.layout
+        return (
+            ByRow([layout.shape[1:], str(layout.encoding.gap)], layout.steps.hashes)
+            if layout.is_stacked
+            else None
+        )
 
     def warnings(self, findings: Findings) -> list[str]:
         name, found, count = self.layout.name, findings.get(FOUND, 0), findings.get(VALUES, 0)

@@ -1,5 +1,6 @@
 """The frames of one file, read as byte ranges."""
 
+import itertools
 import os
 import threading
 import zlib
@@ -19,6 +20,7 @@ from headrace.units import KiB, MiB
 from headrace.urls import Location
 
 _TAIL_BYTES = 4 * KiB
+_SAMPLE_BYTES = 2 * KiB
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 * KiB, MiB
 """Reading on through a shorter gap is quicker than starting another read."""
 _own = threading.local()
@@ -36,6 +38,8 @@ class FrameFile:
     encoding: Encoding
     offsets: Table
     sizes: Table
+    samples: NDArray[np.uint32]
+    """A checksum of some bytes of each frame. An update takes frames that keep theirs for unchanged."""
     copy: Path | None
     """Where a library's reader left the frames as floats. The offsets are then those of the copy."""
     reason: str
@@ -46,6 +50,20 @@ def tail_checksum(file: RangeFile, offsets: Table, sizes: Table) -> int:
     tail = np.empty(min(sizes[-1], _TAIL_BYTES), np.uint8)
     file.read_into(int(offsets[-1] + sizes[-1]) - len(tail), tail)
     return zlib.crc32(tail.data)
+
+
+def sample_checksums(file: RangeFile, offsets: Table, sizes: Table) -> NDArray[np.uint32]:
+    """Of the end of one frame and the start of the next, in turn. Indexing has just read those pages.
+
+    A checksum of all bytes would take as long as the run. A remote file cannot grow, so its stamp serves.
+    """
+    if file.is_remote:
+        return np.zeros(len(offsets), np.uint32)
+    counts = np.minimum(sizes, _SAMPLE_BYTES)
+    starts = offsets + (sizes - counts) * (np.arange(len(offsets)) % 2 == 0)
+    with file.open() as stream:
+        samples = map(os.pread, itertools.repeat(stream.fileno()), map(int, counts), map(int, starts))
+        return np.fromiter(map(zlib.crc32, samples), np.uint32, len(offsets))
 
 
 class Ranges:

@@ -1,16 +1,18 @@
 """Finding the frames of a file once: by their headers, or else by reading them all through a library."""
 
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.trajectories.files import check_atom_count, checked_frames
 from headrace.formats.trajectories.index import Encoding, FrameIndex, file_bytes, stacked_boxes
 from headrace.formats.trajectories.library import mdanalysis_version, quiet, refusing
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.readers.base import System
-from headrace.sources.trajectories.frame_file import FrameFile, tail_checksum
+from headrace.sources.trajectories.frame_file import FrameFile, sample_checksums, tail_checksum
 from headrace.sources.trajectories.keeping import Arrays, Facts, Keep, kept
 from headrace.sources.trajectories.named_file import NamedFile
 
@@ -42,6 +44,7 @@ def indexed(file: NamedFile, system: System | None, topology: NamedFile, keep: K
         Encoding(*facts["encoding"]),
         arrays["offsets"],
         arrays["sizes"],
+        arrays["samples"],
         folder / _COPY if facts["reason"] else None,
         facts["reason"],
     )
@@ -68,19 +71,20 @@ class _Indexer:
             with refusing(self._what, self._next_step), file_bytes(file.file, file.size_bytes) as stored:
                 found = reader.index(stored)
         if isinstance(found, str):
-            index, reader = self._copy_frames(folder / _COPY), file.local_reader
+            index, samples = self._copy_frames(folder / _COPY)
+            reader = file.local_reader
             facts = {"reason": found, "tail_checksum": 0}
         else:
-            index = found
+            index, samples = found, sample_checksums(file.file, found.offsets, found.sizes)
             facts = {"reason": "", "tail_checksum": tail_checksum(file.file, index.offsets, index.sizes)}
         arrays = {name: getattr(index, name) for name in ("offsets", "sizes", "boxes", "times")}
-        return arrays, facts | {
+        return arrays | {"samples": samples}, facts | {
             "atom_count": index.atom_count,
             "encoding": index.encoding,
             "warnings": reader.warnings,
         }
 
-    def _copy_frames(self, path: Path) -> FrameIndex:
+    def _copy_frames(self, path: Path) -> tuple[FrameIndex, NDArray[np.uint32]]:
         """Such a file's boxes and times are known only once all of it is parsed, which is nearly all the work."""
         reader = self._file.local_reader
         reader.system = self._system
@@ -96,14 +100,17 @@ class _Indexer:
             count = reader.count_frames()
             if not count:
                 raise ValueError("it holds no positions")
-        boxes, times = [], []
+        boxes, times, checksums = [], [], []
         with quiet(), path.open("wb") as copy:
             for frame in checked_frames(reader, count, atom_count):
-                copy.write(np.ascontiguousarray(frame.positions, np.float32).data)
+                positions = np.ascontiguousarray(frame.positions, np.float32)
+                copy.write(positions.data)
+                checksums.append(zlib.crc32(positions.data))
                 boxes.append(None if frame.box is None else frame.box.copy())
                 times.append(np.nan if frame.time is None else float(frame.time))
         sizes = np.full(len(times), 12 * atom_count)
         encoding = Encoding(np.dtype(np.float32).str)
-        return FrameIndex(
+        index = FrameIndex(
             atom_count, encoding, sizes.cumsum() - sizes, sizes, stacked_boxes(boxes), np.array(times)
         )
+        return index, np.array(checksums, np.uint32)

@@ -27,6 +27,8 @@ class NamedFile:
         # A local file's reader comes first, since its errors say best what is wrong with a path.
         reader = None if self.file.is_remote else self.local_reader
         self.size_bytes, self.stamp = self.file.size_and_stamp()
+        # A copy may bring along the size and the time of the file that it replaces, but not its time of change.
+        self._changed_ns = 0 if self.file.is_remote else Path(self.location).stat().st_ctime_ns
         reader = reader or self._indexing_reader()
         if reader is None or not self.file.is_remote:
             reader = self.local_reader
@@ -36,7 +38,7 @@ class NamedFile:
     @property
     def key(self) -> list[Any]:
         """Changes when the file does."""
-        return [str(self.location), self.stamp]
+        return [str(self.location), self.stamp, self._changed_ns]
 
     @cached_property
     def local_reader(self) -> Reader:

@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from headrace.sources.trajectories.frame_file import FrameFile, FrameReader
 from headrace.sources.trajectories.keeping import digest_of
 from headrace.sources.trajectories.mending import BatchMender, count_outcomes, outcome_warnings
 from headrace.storage.reader import (
+    ByRow,
     Bytes,
     ChunkFormat,
     ChunkReader,
@@ -31,6 +33,7 @@ from headrace.storage.reader import (
     Table,
 )
 from headrace.units import MiB
+from headrace.urls import is_url
 
 ATOM_BYTES = 12
 _STEP_BYTES = 4 * MiB
@@ -56,6 +59,22 @@ class Positions(Opener):
     def identity(self) -> Any:
         return {"atoms": digest_of([self.selected]), "mending": self.tables and digest_of(self.tables)}
 
+    def by_row(self) -> ByRow:
+        rows = []
+        for file in self.files:
+            origin = [
+                str(file.location),
+                file.encoding,
+                is_url(file.location) and not file.copy and file.stamp,
+            ]
+            of_file = np.full(len(file.offsets), int.from_bytes(_hashed(json.dumps(origin)), signed=True))
+            rows.append(np.column_stack([of_file, file.offsets, file.sizes, file.samples]))
+        boxes = [] if self.boxes is None else [self.boxes.reshape(-1, 9).view(np.int64)]
+        return ByRow(self.identity(), np.hstack([np.concatenate(rows), *boxes]))
+
+    def growing_files(self) -> dict[str, list[int]]:
+        return {str(file.location): [file.size_bytes, file.stamp] for file in self.files if not file.copy}
+
     def warnings(self, findings: Findings) -> list[str]:
         return outcome_warnings(findings)
 
@@ -69,6 +88,10 @@ class Positions(Opener):
         """Of a chunk."""
         sizes = np.concatenate([file.sizes for file in self.files])
         return int(np.add.reduceat(sizes, np.arange(0, len(sizes), self.chunk_frames)).max())
+
+
+def _hashed(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
 
 
 class _PositionsReader(ChunkReader):
@@ -269,7 +292,7 @@ class _PositionsReader(ChunkReader):
     def _file_stamp(self, number: int, stamp: int) -> int:
         """It also changes when the file's frames get other numbers in the array."""
         text = f"{stamp} {self._positions.first_frames[number]}"
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+        return int.from_bytes(_hashed(text), "little")
 
     def _load_reading_code(self) -> None:
         local = [reader for reader in self._readers if not reader.file.is_remote]

@@ -1,5 +1,6 @@
 """Writing so that a crash leaves the old file or the whole new one."""
 
+import ctypes
 import errno
 import os
 import shutil
@@ -12,6 +13,7 @@ from headrace.errors import StorageError
 
 TEMPORARY_SUFFIX = ".headrace-tmp"
 
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _PERMISSION_ADVICE = "Mend the permissions, or choose another --out."
 _NETWORK_ADVICE = "The file system did not answer. When it is back, run the same command again."
@@ -91,6 +93,27 @@ def replacing(path: Path, *, sync_folder: bool = True) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, "utf-8")
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Give a file a second name; or copy it with its time, where the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        sync(Path(shutil.copy2(source, target)))
+
+
+def put_in_place(new: Path, path: Path) -> None:
+    """Rename a file or a folder over another. An old folder is left beside `new`, or under its name.
+
+    Where the system cannot swap two names, as on NFS and macOS, a folder is absent between two renames.
+    """
+    if path.exists() and (path.is_dir() or new.is_dir()):
+        swap = getattr(ctypes.CDLL(None), "renameat2", None)
+        if swap and swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
+            return
+        path.rename(new.with_name(f"{new.name} (old)"))
+    new.replace(path)
 
 
 def remove(path: Path) -> None:

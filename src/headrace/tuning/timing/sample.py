@@ -57,7 +57,7 @@ class Sample:
         grid = step.layout.grid
         coverage = Coverage(step.work, grid)
         self.input_bytes: float = coverage.input_bytes
-        self.grid: Grid = SampleGrid(*_sides(grid), coverage.box_of(witness_bytes, grid.part))
+        self.grid: Grid = SampleGrid(*_sides(grid), coverage.box_of(witness_bytes, grid.part), cuts=grid.cuts)
         self.step = replace(step, layout=replace(step.layout, grid=self.grid))
         self.witnesses = [_WITNESS * grid.parts_total]
 

@@ -1,6 +1,8 @@
 """Composites: statistics of each pixel's valid values, over all dates or by calendar period."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -26,6 +28,7 @@ from headrace.workloads.ecology.rasters import (
 )
 from headrace.workloads.ecology.series import Series, SeriesWorkload
 from headrace.workloads.ecology.time_steps import TimeSteps, required_steps
+from headrace.workloads.grouped_plan import GroupedPlan
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 64
@@ -53,12 +56,18 @@ class Periods:
     series: Series
     longest: int
     """The most dates in one period."""
+    time: str
     time_axis: int | None
     """Where the results keep time, if they do."""
 
     @property
     def count_type(self) -> np.dtype[Any]:
         return np.min_scalar_type(self.longest)
+
+    def starts(self, constants: Mapping[str, Array], region: Mapping[str, slice]) -> Array:
+        """Where each of a region's periods starts among its dates, and where the last one ends."""
+        starts, side = constants["starts"], region.get(self.time)
+        return starts if side is None else starts[side.start : side.stop + 1] - starts[side.start]
 
 
 class Composite(SeriesWorkload):
@@ -87,12 +96,13 @@ class Composite(SeriesWorkload):
         order, starts, labels = grouping.order, grouping.starts, grouping.labels
         inputs, constants = self._inputs(source, variable, time, order)
         time_axis = variable.dims.index(time) if labels else None
-        periods = Periods(Series.of(variable, inputs), int(np.diff(starts).max()), time_axis)
+        periods = Periods(Series.of(variable, inputs), int(np.diff(starts).max()), time, time_axis)
         split = tuple(dim for dim in variable.dims if dim != time)
         tiles = Tiles(variable.dims, sizes={time: len(starts) - 1}) if labels else Tiles(split)
         # A repeated mask, and results that are copied to put time back in place.
         scratch = 0.25 + bool(time_axis) * len(self.statistics) * (len(starts) - 1) / len(order)
-        return Plan(
+        make_plan = partial(GroupedPlan, dim=time, starts=starts) if labels else Plan
+        return make_plan(
             inputs=inputs,
             split=split,
             outputs={
@@ -115,16 +125,18 @@ class Composite(SeriesWorkload):
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        series, results = batch.context.series, self._empty(batch)
+        series, starts = batch.context.series, batch.context.starts(batch.constants, batch.region)
+        results = self._empty(batch, len(starts) - 1)
         for block, values in series.pixel_blocks(batch):
-            for period, (first, last) in enumerate(pairwise(batch.constants["starts"])):
+            for period, (first, last) in enumerate(pairwise(starts)):
                 found = _statistics(values[:, first:last], series.scaling, "mean" in results)
                 for name, result in results.items():
                     result[period, block] = found[name]
         return _shaped(results, batch)
 
     def kernel(self, batch: Batch) -> dict[str, Any]:
-        periods, results = batch.context, self._empty(batch)
+        periods, starts = batch.context, batch.context.starts(batch.constants, batch.region)
+        results = self._empty(batch, len(starts) - 1)
         args, macros = periods.series.kernel_input(batch)
         unused = results[self.statistics[0]]
         count, pixels = unused.shape
@@ -134,7 +146,7 @@ class Composite(SeriesWorkload):
             "composite",
             (-(-pixels // THREADS), min(count, MOST_GRID_ROWS)),
             THREADS,
-            (*args, batch.constants["starts"], count, *(results.get(name, unused) for name in STATISTICS)),
+            (*args, starts, count, *(results.get(name, unused) for name in STATISTICS)),
             shared_bytes if staged else 0,
             WANTED=wanted_bits(self.statistics, STATISTICS),
             STAGED=int(staged),
@@ -142,6 +154,10 @@ class Composite(SeriesWorkload):
             **macros,
         )
         return _shaped(results, batch)
+
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        periods = plan.context
+        return {**plan.constants, "starts": periods.starts(plan.constants, region), "series": periods.series}
 
     def _group(self, source: Source, variable: Variable, time: str) -> Grouping:
         length = variable.sizes[time]
@@ -168,9 +184,9 @@ class Composite(SeriesWorkload):
                 )
         steps.warn_of_local_time(source, months_each)
 
-    def _empty(self, batch: Batch) -> dict[str, Array]:
+    def _empty(self, batch: Batch, period_count: int) -> dict[str, Array]:
         values = batch["values"]
-        shape = len(batch.constants["starts"]) - 1, values.size // len(values)
+        shape = period_count, values.size // len(values)
         return {
             name: batch.xp.empty(shape, batch.context.count_type if name == "count" else values.dtype)
             for name in self.statistics

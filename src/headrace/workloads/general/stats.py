@@ -79,6 +79,9 @@ class Stats(Workload):
         SOURCE.launch("combine", 1, _BLOCK, (rows, blocks, total), VALUE=c_type(values.dtype))
         return _outputs(total)
 
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        return {}
+
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         (count, _, m2), (total,), (low, high) = merged["moments"], merged["sum"], merged["range"]
         with np.errstate(invalid="ignore"):

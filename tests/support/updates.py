@@ -1,0 +1,40 @@
+"""Holding an updated folder to a fresh run."""
+
+import os
+import tempfile
+
+import numpy as np
+import xarray
+
+import headrace
+
+
+def assert_as_fresh(result, workload, store, **options):
+    """Every result: values, coordinates and attributes. Merged floats may differ in their last bits."""
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = headrace.run(workload, store, folder, device="cpu", **options)
+        assert result.card["workloads"] == fresh.card["workloads"]
+        for name in (name for each in fresh.card["workloads"] for name in each["results"]):
+            stem, _, suffix = name.rpartition(".")
+            if suffix == "zarr":
+                xarray.testing.assert_identical(result.dataset(stem), fresh.dataset(stem))
+                continue
+            found, expected = result.table(stem), fresh.table(stem)
+            assert found.schema.equals(expected.schema, check_metadata=True)
+            for column in expected.column_names:
+                np.testing.assert_allclose(
+                    found[column].to_pylist(), expected[column].to_pylist(), rtol=1e-10
+                )
+
+
+def redone(result):
+    """The share of the input that the run really read. The card's forecast must agree."""
+    card = result.card
+    share = card["input_bytes"] / sum(each["input_bytes"] for each in card["passes"])
+    np.testing.assert_allclose(card["update"]["recomputed_share"], share, atol=1e-4)
+    return share
+
+
+def touch_later(path):
+    later_ns = path.stat().st_mtime_ns + 10**9
+    os.utime(path, ns=(later_ns, later_ns))
