@@ -1,13 +1,14 @@
 """Which later runs get a sweep's winner."""
 
 import pytest
+import zarr
 
 import headrace
 from headrace.api.tune import tune_if_needed
 from headrace.devices.machine import find_machine
 from headrace.engine.prepare import plan_job
 from headrace.job import make_job
-from headrace.tuning.restrictions import find_tuning
+from headrace.tuning.restrictions import find_tuning, save_tuning
 from headrace.tuning.saved import save_settings
 from headrace.tuning.search import strategy as search
 from headrace.tuning.search.space import StepSpace
@@ -98,3 +99,24 @@ def test_an_older_file_is_ignored_if_no_search_could_have_chosen_its_settings(jo
     best = {"batch_size": "64KiB", "prefetch": 1, "readers": 1, "workers": 1, "decode": "host"} | change
     save_settings(plan_job(job()), find_machine("cpu"), best)
     assert found(job()) == (best if used else None)
+
+
+@pytest.mark.parametrize("restrictions", [{}, {"prefetch": 1}], ids=str)
+def test_a_tuning_survives_growth_and_a_void_one_is_announced(tmp_path, restrictions):
+    def nightly():
+        card = headrace.run("stats", store, tmp_path / "out", update=True, **settings).card
+        return card["settings_sources"]["readers"], [each for each in card["warnings"] if "tuning" in each]
+
+    store, settings = tmp_path / "growing", {"device": "cpu", **restrictions}
+    array = zarr.create_array(store, shape=(100, 8), chunks=(10, 8), dtype="f4")
+    assert nightly() == ("rule of thumb", [])
+    best = {"batch_size": "64KiB", "prefetch": 1, "readers": 1, "workers": 1, "decode": "host"}
+    planned = plan_job(make_job("stats", store, tmp_path / "out", {}, settings))
+    save_tuning(planned, find_machine("cpu"), restrictions, best)
+    for rows in (101, 800):
+        array.resize((rows, 8))
+        assert nightly() == ("saved tuning", [])
+    array.resize((801, 8))
+    source, (warning,) = nightly()
+    assert source == "rule of thumb"
+    assert "no longer holds, after a change of the input's size" in warning

@@ -169,7 +169,7 @@ def tune_if_needed(
     try:
         sweep = make_sweep(planned.job, given, options_of({"budget": budget}))
         with closing(sweep.workers(planned)) as workers:
-            saved = find_tuning(planned, workers.machine())
+            saved = find_tuning(planned, workers.machine(), warn=False)
         return None if saved else run_sweep(sweep, planned, progress)
     except UntunableError as error:
         logging.getLogger("headrace").warning("The job runs untuned. %s", error)

@@ -7,6 +7,7 @@ restrictions, and serves only runs that have exactly the same ones.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,15 @@ from headrace.settings import TUNED, Settings, validated
 from headrace.storage import versions
 from headrace.storage.home import home
 from headrace.storage.writing.durable import write_text, writing
-from headrace.tuning.saved import digest, save_settings, saved_settings, tuning_key
+from headrace.tuning.saved import (
+    before_growth,
+    digest,
+    owner_of,
+    save_settings,
+    saved_settings,
+    tuning_key,
+    void_notice,
+)
 
 _RESTRICTING = {*TUNED, "host_memory", "device_memory", "part_size"}
 
@@ -33,22 +42,39 @@ def save_tuning(
     if not restrictions:
         save_settings(planned, machine, best)
         return
-    path = _path(planned, machine, restrictions)
+    key = _key(planned, machine, restrictions)
+    path = _path(key)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(
-        path,
-        json.dumps({"format": versions.SAVED_TUNING, "restrictions": restrictions, "best": best}, indent=1),
-    )
+    saved = {"format": versions.SAVED_TUNING, "key": key, "owner": owner_of(planned), "best": best}
+    write_text(path, json.dumps(saved, indent=1))
 
 
-def find_tuning(planned: Planned, machine: Machine) -> Settings | None:
-    """The tuning for this job's own restrictions, or else the free one. A damaged file counts as none."""
+def find_tuning(planned: Planned, machine: Machine, *, warn: bool = True) -> Settings | None:
+    """The tuning for this job's own restrictions, or else the free one. A damaged file counts as none.
+
+    With `warn`, the user is told of one that has become void.
+    """
     restricted = _restricted_tuning(planned, machine)
     if restricted:
         return restricted
     free = saved_settings(planned, machine)
+    if free is None and warn:
+        _warn_if_void(planned, machine)
     return None if free is None or _was_fixed(free, machine) else free
+
+
+def _warn_if_void(planned: Planned, machine: Machine) -> None:
+    restrictions = restrictions_of(planned.job.settings)
+    with suppress(OSError, RuntimeError):  # There may be no home folder.
+        if not _folder().parent.is_dir():
+            return
+        notice = (
+            void_notice(planned, _key(planned, machine, restrictions), _folder()) if restrictions else None
+        )
+        notice = notice or void_notice(planned, tuning_key(planned, machine), _folder().parent)
+        if notice:
+            planned.source.warn(notice)
 
 
 def _restricted_tuning(planned: Planned, machine: Machine) -> Settings | None:
@@ -56,7 +82,10 @@ def _restricted_tuning(planned: Planned, machine: Machine) -> Settings | None:
     try:
         if not restrictions or not _folder().is_dir():
             return None
-        saved = json.loads(_path(planned, machine, restrictions).read_bytes())
+        key = _key(planned, machine, restrictions)
+        saved = json.loads(_path(key).read_bytes()) if _path(key).exists() else before_growth(key, _folder())
+        if not saved:
+            return None
         best = {name: saved["best"][name] for name in TUNED}
         return validated(Settings, best, "setting") if saved["format"] == versions.SAVED_TUNING else None
     except (OSError, RuntimeError, ValueError, KeyError, TypeError, InputError):
@@ -76,5 +105,9 @@ def _folder() -> Path:
     return home() / "tunings" / "restricted"
 
 
-def _path(planned: Planned, machine: Machine, restrictions: Mapping[str, Any]) -> Path:
-    return _folder() / f"{digest(tuning_key(planned, machine) | {'restrictions': restrictions})}.json"
+def _key(planned: Planned, machine: Machine, restrictions: Mapping[str, Any]) -> dict[str, Any]:
+    return tuning_key(planned, machine) | {"restrictions": restrictions}
+
+
+def _path(key: Mapping[str, Any]) -> Path:
+    return _folder() / f"{digest(key)}.json"

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from headrace.devices.host import processor_name
 from headrace.devices.machine import Machine
 from headrace.engine.prepare import Planned
 from headrace.engine.resume import format_1
-from headrace.engine.resume.identity import WORKLOADS
+from headrace.engine.resume.identity import STORE, WORKLOADS
 from headrace.errors import InputError
 from headrace.job import option_files
 from headrace.settings import TUNED, Settings, validated
@@ -23,6 +24,16 @@ from headrace.storage.home import home
 from headrace.storage.opening import format_of
 from headrace.storage.writing.durable import write_text, writing
 from headrace.urls import hide_secrets
+
+_MOST_GROWTH, _MOST_SHRINKING = 8, 2
+"""A sweep tries no batch larger than a part, and parts follow the size of the input."""
+_KEY_PHRASES = {
+    "workloads": "parameters or code",
+    "layout": "the input's size, chunks or codecs",
+    "source": "source options",
+    "storage": "file system",
+    "hardware": "hardware",
+}
 
 
 def tuning_key(planned: Planned, machine: Machine) -> dict[str, Any]:
@@ -60,7 +71,10 @@ def saved_settings(planned: Planned, machine: Machine) -> Settings | None:
             return None
         key = tuning_key(planned, machine)
         path = _path(key)
-        saved = json.loads(path.read_bytes()) if path.exists() else _of_format_1(key, planned)
+        if path.exists():
+            saved = json.loads(path.read_bytes())
+        else:
+            saved = before_growth(key, path.parent) or _of_format_1(key, planned)
         if not saved or saved["format"] > versions.SAVED_TUNING:
             return None
         return validated(Settings, {name: saved["best"][name] for name in TUNED}, "setting")
@@ -68,17 +82,79 @@ def saved_settings(planned: Planned, machine: Machine) -> Settings | None:
         return None
 
 
+def before_growth(key: Mapping[str, Any], folder: Path) -> dict[str, Any] | None:
+    """The tuning in a folder that has this key but for the length of its inputs; of several, the nearest in size."""
+    key = json.loads(json.dumps(key))
+    near = []
+    for saved in _saved_in(folder, "*.json"):
+        with suppress(ValueError, KeyError, TypeError):
+            growth = _growth(saved["key"]["layout"], key["layout"])
+            if growth and saved["key"] | {"layout": key["layout"]} == key:
+                near.append((abs(math.log(growth)), saved))
+    return min(near, key=lambda pair: pair[0])[1] if near else None
+
+
+def _growth(before: list[Any], now: list[Any]) -> float | None:
+    """By what factor the first input has grown, if the layouts are otherwise equal and a tuning outlasts that."""
+    if len(before) != len(now):
+        return None
+    factors = []
+    for (old_name, old_shape, *old_rest), (name, shape, *rest) in zip(before, now, strict=True):
+        if (old_name, len(old_shape), old_rest) != (name, len(shape), rest):
+            return None
+        changed = [new / old for old, new in zip(old_shape, shape, strict=True) if new != old]
+        if len(changed) > 1 or not 1 / _MOST_SHRINKING <= math.prod(changed) <= _MOST_GROWTH:
+            return None
+        factors.append(math.prod(changed))
+    return float(factors[0])
+
+
+def void_notice(planned: Planned, key: Mapping[str, Any], folder: Path) -> str | None:
+    """Why the last tuning of these workloads on this store no longer holds, if there is one."""
+    key, owner = json.loads(json.dumps(key)), owner_of(planned)
+    for saved in _saved_in(folder, "*.json"):
+        with suppress(ValueError, KeyError, TypeError):
+            if saved["owner"] != owner or saved["key"].get("restrictions") != key.get("restrictions"):
+                continue
+            changed = [name for name in _KEY_PHRASES if saved["key"].get(name) != key.get(name)]
+            if "layout" in changed and _growth(saved["key"]["layout"], key["layout"]):
+                changed.remove("layout")
+            if changed:
+                return (
+                    "The tuning that was saved for this input no longer holds, after a change of "
+                    f"{' and '.join(_KEY_PHRASES[name] for name in changed)}. The run goes by rules of thumb; "
+                    "--tune makes a new one."
+                )
+    return None
+
+
+def owner_of(planned: Planned) -> list[Any]:
+    """The store and the workloads that a tuning was made for. They only say whom to tell when it is void."""
+    return [planned.identity.facts[STORE], planned.identity.facts[WORKLOADS]]
+
+
+def _saved_in(folder: Path, pattern: str) -> Iterator[dict[str, Any]]:
+    """The newest first. Damaged files are left out."""
+    with suppress(OSError):
+        for path in sorted(folder.glob(pattern), key=lambda path: -path.stat().st_mtime_ns):
+            with suppress(OSError, ValueError, TypeError):
+                yield dict(json.loads(path.read_bytes()))
+
+
 def _of_format_1(key: Mapping[str, Any], planned: Planned) -> dict[str, Any] | None:
     """Their keys list every parameter that there was then, so they are searched, and not looked up by name."""
     key = json.loads(json.dumps(key))
-    for path in (home() / "tunings").glob("?" * 32 + ".json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            saved = json.loads(path.read_bytes())
-            same_place = all(saved["key"][name] == key[name] for name in ("layout", "storage", "hardware"))
-            if same_place and format_1.same_workloads(
-                saved["key"]["workloads"], planned.identity, planned.job.workloads
+    for saved in _saved_in(home() / "tunings", "?" * 32 + ".json"):
+        with suppress(ValueError, KeyError, TypeError):
+            same_place = all(saved["key"][name] == key[name] for name in ("storage", "hardware"))
+            if (
+                same_place
+                and _growth(saved["key"]["layout"], key["layout"])
+                and format_1.same_workloads(
+                    saved["key"]["workloads"], planned.identity, planned.job.workloads
+                )
             ):
-                return dict(saved)
+                return saved
     return None
 
 
@@ -87,7 +163,8 @@ def save_settings(planned: Planned, machine: Machine, best: Mapping[str, Any]) -
     path = _path(key)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps({"format": versions.SAVED_TUNING, "key": key, "best": best}, indent=1))
+    saved = {"format": versions.SAVED_TUNING, "key": key, "owner": owner_of(planned), "best": best}
+    write_text(path, json.dumps(saved, indent=1))
     return path
 
 
@@ -100,7 +177,7 @@ def _layout(variable: Variable, *, of_files: bool) -> list[Any]:
     stored = [form.shards, str(variable.dtype), form.codecs]
     if not of_files or not variable.shape:
         return [variable.name, variable.shape, variable.chunks, *stored]
-    # Replicas differ in their frames, and a folder gains scenes. Only a doubling of those calls for a new sweep.
+    # Replicas differ in their frames, and a folder gains scenes. Those of about one length share a file.
     shape, chunks = (
         [1 << first.bit_length(), *others] for first, *others in (variable.shape, variable.chunks)
     )
