@@ -7,23 +7,26 @@ of a whole `headrace.run` at its defaults, in a process that has run before: it 
 computes, and writes and syncs the result. Answers are compared before any figure is printed.
 
 scikit-learn gets its values in memory and writes nothing. It is timed on a share of the raster, in the best of
-three ways to use every core, and its time is scaled to the whole. The `DataLoader` reads whole chunks in its worker
-processes, pins them, and writes nothing. It is timed after its workers have started, at its best setting.
+three ways to use every core, and its time is scaled to the whole. The `DataLoader`'s processes decode chunk files
+without zarr-python, its batches are pinned, and it writes nothing. It is timed for some seconds after its workers
+have started, at its best setting, and scaled too.
 """
 
 import argparse
+import functools
 import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
 import numpy as np
 import zarr
+from numcodecs import Zstd
 
 import headrace
 from benchmarks.stores import write_repeated
@@ -75,25 +78,34 @@ def timed(work):
 
 
 def time_headrace(store, params, out, options):
-    """The median of the runs after the first, which compiles."""
+    """The seconds of each run, and the last result."""
     runs = [
         timed(
             lambda: headrace.run("predict", store, out, params=params, device=options.device, overwrite=True)
         )
         for _ in range(options.repeats + 1)
     ]
-    return statistics.median(seconds for seconds, _ in runs[1:]), runs[-1][1]
+    return [seconds for seconds, _ in runs], runs[-1][1]
+
+
+_inherited = {}
+"""What forked processes find in their memory, so that neither the forest nor the values are sent to them."""
+
+
+def predict_piece(rows):
+    return _inherited["forest"].predict_proba(_inherited["rows"][rows])
 
 
 def time_scikit_learn(forest, rows):
     """Seconds by the way of using every core, and the probabilities."""
     seconds = {}
     seconds["n_jobs"], probability = timed(lambda: forest.set_params(n_jobs=-1).predict_proba(rows))
-    forest.set_params(n_jobs=1)
-    with ThreadPoolExecutor(CORES) as threads:
-        for name, pieces in (("a piece a thread", CORES), ("four pieces a thread", 4 * CORES)):
-            split = np.array_split(rows, pieces)
-            seconds[name], _ = timed(lambda split=split: list(threads.map(forest.predict_proba, split)))
+    _inherited.update(forest=forest.set_params(n_jobs=1), rows=rows)
+    with multiprocessing.get_context("fork").Pool(CORES) as processes:
+        for pieces in (CORES, CORES, 4 * CORES):  # The first also starts the processes.
+            ends = np.linspace(0, len(rows), pieces + 1).astype(int)
+            work = functools.partial(processes.map, predict_piece, list(map(slice, ends, ends[1:])), 1)
+            seconds[f"processes, {pieces} pieces"], _ = timed(work)
     return seconds, probability
 
 
@@ -131,16 +143,24 @@ def forest_figures(folder, options):
 
 
 class Chunks:
-    """A dataset whose items are batches of whole chunks, which spares a `DataLoader` its collating."""
+    """A dataset whose items are batches of whole chunks, decoded straight into memory that processes share."""
 
     def __init__(self, path, rows):
-        self.array, self.rows = zarr.open_array(path, mode="r"), rows
+        self.path, self.rows, self.all_rows = path, rows, zarr.open_array(path, mode="r").shape[0]
 
     def __len__(self):
-        return -(-self.array.shape[0] // self.rows)
+        return -(-self.all_rows // self.rows)
 
     def __getitem__(self, number):
-        return self.array[number * self.rows : (number + 1) * self.rows]
+        import torch
+
+        first = number * self.rows
+        rows = min(self.rows, self.all_rows - first)
+        storage = torch.UntypedStorage._new_shared(4 * rows * FEATURES)  # As PyTorch's own collating does.
+        batch = torch.empty(0).set_(storage).view(rows, FEATURES)
+        for chunk, values in enumerate(batch.numpy().reshape(-1, CHUNK_ROWS, FEATURES), first // CHUNK_ROWS):
+            Zstd().decode((self.path / f"c/{chunk}/0").read_bytes(), out=values)
+        return batch
 
 
 def time_data_loader(network, store, device, workers, rows, most_seconds):
@@ -163,7 +183,7 @@ def time_data_loader(network, store, device, workers, rows, most_seconds):
             if time.perf_counter() - begun > most_seconds:
                 break
         scores = torch.cat(scores).cpu().numpy()
-    return (time.perf_counter() - begun) * chunks.array.shape[0] / (len(scores) - rows_before), scores[:, 0]
+    return (time.perf_counter() - begun) * chunks.all_rows / (len(scores) - rows_before), scores[:, 0]
 
 
 def network_figures(folder, options):
@@ -198,7 +218,13 @@ def network_figures(folder, options):
 
 
 def _ours(seconds, result, error):
-    return {"seconds": seconds, "max_error": error, "limiting_seconds": result.card["limiting_seconds"]}
+    """The first run compiles, and is left out of the median."""
+    return {
+        "seconds": statistics.median(seconds[1:]),
+        "runs": seconds,
+        "max_error": error,
+        "limiting_seconds": result.card["limiting_seconds"],
+    }
 
 
 JOBS = {"forest": forest_figures, "network": network_figures}
