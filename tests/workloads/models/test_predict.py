@@ -16,7 +16,7 @@ from headrace.workloads.models.estimators import from_estimator
 from headrace.workloads.models.features import Features
 from support import fingerprints
 from support.nvrtc import compile_cuda
-from support.rasters import close, noise
+from support.rasters import close, noise, write_raster
 
 NAMES = ["heat", "rain", "slope", "soil", "cover"]
 TRAINING = noise((300, 5), dtype="f8") * [1, 100, 0.01, 1, 1e4]
@@ -174,7 +174,7 @@ def expected_maps(estimator, layers):
     """(classes, ...) and (...), from layers whose first dimension holds the features."""
     rows = layers.values.reshape(len(layers), -1).T
     is_whole = np.isfinite(rows).all(axis=1)
-    rows = pd.DataFrame(rows, columns=NAMES) if hasattr(estimator, "feature_names_in_") else rows
+    rows = pd.DataFrame(rows, columns=getattr(estimator, "feature_names_in_", None))
     probability = np.where(is_whole, estimator.predict_proba(rows).T, np.nan)
     return probability.reshape(-1, *layers.shape[1:])
 
@@ -261,6 +261,20 @@ def test_a_map_that_is_empty_because_a_layer_is_says_so(layers, tmp_path):
     result = headrace.run("predict", dataset, tmp_path, params={"model": forest(named=True)}, device="cpu")
     assert result.dataset()["prediction"].isnull().all()
     assert "'soil' has no valid value" in result.card["warnings"][0]
+
+
+def test_numbered_geotiffs_serve_for_numbered_features(layers, tmp_path):
+    pytest.importorskip("rioxarray")
+    numbers = [1, 10, 11, 2, 3]
+    for number, layer in zip(numbers, layers.fillna(-9999).values, strict=True):
+        write_raster(tmp_path / "climate" / f"wc2.1_10m_bio_{number}.tif", layer, nodata=-9999)
+    estimator = trained(
+        tree.DecisionTreeClassifier(), "two", pd.DataFrame(TRAINING, columns=[f"bio{n}" for n in numbers])
+    )
+    result = headrace.run("predict", tmp_path / "climate", tmp_path / "out", params={"model": estimator})
+    close(result.dataset()["probability"], expected_maps(estimator, layers))
+    assert result.dataset().rio.crs == "EPSG:32633"
+    assert "'bio1' is '1'" in result.card["warnings"][0]
 
 
 def test_unnamed_bands_are_taken_by_position_with_a_warning(layers, tmp_path):

@@ -1,5 +1,6 @@
 """Where a source holds a model's features: in several variables, along one dimension, or in packed bits."""
 
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,7 +74,7 @@ class Layout:
 
 
 def find_layout(
-    source: Source, model: Model, features: Sequence[str] | None, variable: str | None, dim: str | None
+    source: Source, model: Model, features: Sequence[str] | None, variable: str | None, dim: str | int | None
 ) -> Layout:
     """`features`, `variable` and `dim` are the parameters of `predict`."""
     names = features or model.feature_names
@@ -89,6 +90,12 @@ def find_layout(
         _check_names(model, features)
     if variable is None and names and any(name in source for name in names):
         return _of_variables(source, names)
+    numbered = _numbered(source, names) if variable is None and names else None
+    if names and numbered:
+        source.warn(
+            f"The {model.title}'s features are matched by their numbers: {names[0]!r} is {numbered[0]!r}."
+        )
+        return _of_variables(source, numbered)
     stack = _find_stack(source, model, names, variable)
     if stack.dtype == np.uint8 and len(stack.dims) == 2 and _is_packed(stack, model):
         return _of_bits(stack, model)
@@ -107,6 +114,13 @@ def _check_names(model: Model, features: Sequence[str]) -> None:
             f"The features were named in another order than the {model.title} was trained on, which is "
             f"{', '.join(known)}. Leave the parameter out."
         )
+
+
+def _numbered(source: Source, names: Sequence[str]) -> list[str] | None:
+    """The variables for names that differ only in a last number. Files such as WorldClim's go by that number."""
+    stems = {name.rstrip(string.digits) for name in names}
+    numbers = [name.removeprefix(min(stems)) for name in names]
+    return numbers if len(stems) == 1 and all(number and number in source for number in numbers) else None
 
 
 def _find_stack(source: Source, model: Model, names: Sequence[str] | None, variable: str | None) -> Variable:
@@ -179,7 +193,7 @@ def _of_stack(
     model: Model,
     stack: Variable,
     names: Sequence[str] | None,
-    dim: str | None,
+    dim: str | int | None,
     *,
     insist: bool,
 ) -> Layout:

@@ -59,7 +59,7 @@ class Predict(Workload):
     """Variables or band labels, in the order of the model's training. By default the names that it recorded."""
     variable: str | None = None
     """The array that holds every feature, where they are not variables of their own."""
-    dim: str | None = None
+    dim: str | int | None = None
     """Its dimension of features, where neither its name nor its length shows which that is."""
 
     @field_validator("model")
