@@ -13,6 +13,7 @@ from headrace.sources.objects import ObjectName, name_of_object
 from headrace.sources.opening import is_trajectory, open_source
 from headrace.sources.options import SourceOptions
 from headrace.storage.group import Group
+from headrace.storage.home import working_folder
 from headrace.urls import Location, is_url
 from headrace.workload import Workload
 from headrace.workloads import BUILT_IN
@@ -34,6 +35,7 @@ TOPOLOGY = "topology"
 """The one name that is both a source option and a parameter of the trajectory workloads."""
 
 _LONGEST_STEM = 40
+_BUCKET_SCHEMES = ("s3", "gs", "az", "abfs", "abfss")
 _URL_AS_PATH = re.compile(r"(https?|s3|gs|az|abfss?):/")
 """`Path` drops one of a URL's two slashes."""
 
@@ -76,23 +78,25 @@ def make_job(
     source: Mapping[str, Any] | None = None,
 ) -> Job:
     """Check what a user wrote, without touching the store. Relative paths count from the current folder."""
-    loaded, places = load_workloads(workload), _absolute_store(store)
+    loaded, places = load_workloads(workload), absolute_store(store)
     params, source_options = share_topology(loaded, params or {}, absolute_options(source))
+    bucket = None if out is None else bucket_output(out)
+    folder = (
+        working_folder(bucket)
+        if bucket
+        else local_output(default_output(loaded, places) if out is None else out)
+    )
     return Job(
-        make_workloads(loaded, params),
-        places,
-        local_output(default_output(loaded, places) if out is None else out),
-        make_settings(settings or {}),
-        source_options,
+        make_workloads(loaded, params), places, folder, make_settings(settings or {}), source_options, bucket
     )
 
 
 def open_named_source(store: Store, source: Mapping[str, Any] | None, cache: Path | None = None) -> Group:
     """Open a store as a job would, for the commands that have no workload."""
-    return open_source(_absolute_store(store), absolute_options(source), cache=cache)
+    return open_source(absolute_store(store), absolute_options(source), cache=cache)
 
 
-def _absolute_store(store: Store) -> Location | tuple[Location, ...]:
+def absolute_store(store: Store) -> Location | tuple[Location, ...]:
     names = store_names(store)
     if isinstance(names[0], ObjectName):
         return names[0]
@@ -171,6 +175,21 @@ def default_output(workloads: Sequence[Workload | type[Workload]], store: Store)
     named = [words for stem in stems if (words := re.findall(r"[^\W_]+", stem))]
     stem = "_".join(named[-1])[:_LONGEST_STEM] if named else "input"
     return Path("results", "-".join([stem, *(workload.name for workload in workloads)]))
+
+
+def bucket_output(out: str | Path) -> Location | None:
+    """The output as a bucket's URL, without a last slash. None for a path."""
+    text = Location(out).reveal()
+    if isinstance(out, Path) and _URL_AS_PATH.match(text):
+        text = text.replace(":/", "://", 1)
+    if not is_url(text):
+        return None
+    if text.partition(":")[0] not in _BUCKET_SCHEMES:
+        raise InputError(
+            f"The output {Location(text)} cannot be written. Give a folder, or a URL that begins with s3://, gs:// or az://."
+        )
+    address, mark, query = text.partition("?")
+    return Location(address.rstrip("/") + mark + query)
 
 
 def local_output(out: str | Path) -> Path:

@@ -72,6 +72,8 @@ class Settings(BaseModel):
     """Replace the results that are in the output folder."""
     update: bool = False
     """The input has grown or changed: redo only the parts that rest on something new."""
+    each: bool = False
+    """The input is a list, a pattern or a folder of stores or trajectories: analyse each apart, and join the tables."""
     cache: Path | None = None
     """A folder that keeps chunks of a remote store for later runs."""
     strict: bool = False

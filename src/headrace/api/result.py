@@ -1,11 +1,14 @@
 """What a run leaves behind."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.engine.resume.folder import CARD, read_json
 from headrace.errors import InputError, choices
+from headrace.job import bucket_output
+from headrace.urls import Location
 
 if TYPE_CHECKING:
     import pyarrow
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
 class Result:
     """A run's folder and card. `run` returns one, and `Result.open` finds one again."""
 
-    out: Path
+    out: Path | Location
+    """The folder, or the URL in a bucket."""
     card: dict[str, Any] = field(repr=False)
     """The content of `run.json`."""
 
@@ -25,7 +29,7 @@ class Result:
         """Open the result of an earlier run.
 
         Args:
-            out: The run's folder.
+            out: The run's folder, or its URL in a bucket.
 
         Returns:
             The result. Its card's `status` says whether the run is complete.
@@ -36,11 +40,16 @@ class Result:
         Example:
             print(headrace.Result.open("results").card["status"])
         """
-        out = Path(out).expanduser().absolute()
-        card = read_json(out / CARD)
+        place = bucket_output(out) or Path(out).expanduser().absolute()
+        if isinstance(place, Location):
+            from headrace.buckets.working_copy import read_card
+
+            card = read_card(place)
+        else:
+            card = read_json(place / CARD)
         if card is None:
-            raise InputError(f"{out} has no {CARD}. Give the folder that a run had as --out.")
-        return cls(out, card)
+            raise InputError(f"{place} has no {CARD}. Give the folder that a run had as --out.")
+        return cls(place, card)
 
     def table(self, workload: str | None = None) -> "pyarrow.Table":
         """Read a workload's table.
@@ -50,7 +59,7 @@ class Result:
                 goes by `<workload>.<name>`, such as `hbonds.pairs`.
 
         Returns:
-            The whole table, in memory.
+            The whole table, in memory. After a run with `each`, that of all stores, under a column `store`.
 
         Raises:
             InputError: The run is unfinished, or has no such table.
@@ -60,13 +69,23 @@ class Result:
         """
         import pyarrow.parquet
 
-        return pyarrow.parquet.read_table(self._path(workload, ".parquet"))
+        name = self._file_name(workload, ".parquet")
+        if self.card["status"] != "complete":
+            logging.getLogger("headrace").warning(
+                "%s lacks the stores that failed. %s", name, self.card["error"]
+            )
+        if isinstance(self.out, Location):
+            from headrace.buckets.results import read_table
 
-    def dataset(self, workload: str | None = None) -> "xarray.Dataset":
+            return read_table(self.out, name)
+        return pyarrow.parquet.read_table(self.out / name)
+
+    def dataset(self, workload: str | None = None, *, store: str | None = None) -> "xarray.Dataset":
         """Open a workload's arrays.
 
         Args:
             workload: Its name, which may be left out where only one workload gave arrays.
+            store: After a run with `each`, whose arrays: a name from the card's `stores`.
 
         Returns:
             The arrays with their coordinates and CRS. Values are read when they are used.
@@ -79,11 +98,32 @@ class Result:
         """
         import xarray
 
-        dataset: xarray.Dataset = xarray.open_zarr(self._path(workload, ".zarr"), decode_coords="all")
+        name = self._folder_of(store) + self._file_name(workload, ".zarr")
+        if isinstance(self.out, Location):
+            from headrace.buckets.results import zarr_store
+
+            place = zarr_store(self.out, name)
+        else:
+            place = self.out / name
+        dataset: xarray.Dataset = xarray.open_zarr(place, decode_coords="all")
         return dataset
 
-    def _path(self, workload: str | None, suffix: str) -> Path:
-        if self.card["status"] != "complete":
+    def _folder_of(self, store: str | None) -> str:
+        """Where a store's arrays lie inside the output, with a last slash."""
+        if "stores" not in self.card:
+            if store is not None:
+                raise InputError(f"The run in {self.out} was not one with `each`. Leave out store={store!r}.")
+            return ""
+        entries = {entry["name"]: entry for entry in self.card["stores"]}
+        name = next(iter(entries)) if store is None and len(entries) == 1 else store
+        if name not in entries:
+            raise InputError(f"Say whose arrays to open, with store=NAME. {choices(name or '', entries)}")
+        if entries[name]["status"] == "failed":
+            raise InputError(f"{name} failed: {entries[name]['error']}")
+        return f"{entries[name]['folder']}/"
+
+    def _file_name(self, workload: str | None, suffix: str) -> str:
+        if self.card["status"] != "complete" and not self.card.get("joined"):
             raise InputError(
                 f"The run in {self.out} is {self.card['status']}. Run the same job again to finish it."
             )
@@ -96,4 +136,4 @@ class Result:
             raise InputError(
                 f"Say which {suffix} result of {self.out} to open. {choices(workload or '', names)}"
             )
-        return self.out / f"{workload}{suffix}"
+        return f"{workload}{suffix}"

@@ -6,21 +6,30 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.api.result import Result
+from headrace.each.attempt import EachAttempt
+from headrace.each.folders import refuse_folder_of_each
+from headrace.each.plan import EachPlan, plan_each, results_of
 from headrace.engine.attempt import Attempt, Progress
 from headrace.engine.card import Card, describe_job
 from headrace.engine.executors.choose import Dispatch, Workers
 from headrace.engine.metrics.record import Span
-from headrace.engine.prepare import Planned, Prepared, as_planned, plan_job, prepare
+from headrace.engine.prepare import Planned, Prepared, plan_job, prepare
 from headrace.errors import HeadraceError
 from headrace.job import Job, Store, Workloads, make_job
 from headrace.jobfile import Spec, job_of, options_of
 from headrace.report import write_report, write_trace
 from headrace.tuning.restrictions import find_tuning
+
+if TYPE_CHECKING:
+    from headrace.buckets.working_copy import WorkingCopy
+
+AnyPlan = Planned | EachPlan
 
 
 def run(
@@ -38,9 +47,9 @@ def run(
     Args:
         workload: A workload, its name, or several of them.
         store: A Zarr store, a file, a list of files, a folder or a glob, as paths or URLs; or an xarray or
-            zarr object.
-        out: The folder for the results, the run card and the report. By default it is named after the job,
-            such as `results/md-rmsd`.
+            zarr object. With `each=True`, a list, a glob or a folder of stores, which are analysed apart.
+        out: The folder for the results, the run card and the report, or a URL in a bucket. By default it is
+            named after the job, such as `results/md-rmsd`.
         params: The workloads' parameters. A key such as `rmsd.fit` addresses one workload.
         source: How to read the files, such as `{"topology": "md.tpr"}`.
         progress: Called with the input bytes that are done, and their total.
@@ -61,7 +70,7 @@ def run(
 
 
 def run_job(
-    job: Job | Planned, progress: Progress | None = None, price_per_hour: float | None = None
+    job: Job | AnyPlan, progress: Progress | None = None, price_per_hour: float | None = None
 ) -> Result:
     """Take a job through every step of a run."""
     with open_run(job) as running:
@@ -71,12 +80,28 @@ def run_job(
         return result
 
 
-def check_job(job: Job | Planned) -> Card:
+def plan_run(job: Job | AnyPlan) -> AnyPlan:
+    """Plan the job, unless that has been done."""
+    if not isinstance(job, Job):
+        return job
+    return plan_each(job) if job.settings.each else plan_job(job)
+
+
+def check_job(job: Job | AnyPlan) -> Card:
     """Refuse what a run would refuse, or give the card as planned. Nothing is written or started."""
-    planned = as_planned(job)
-    with planned.warnings_set_aside(silent=True), closing(_workers(planned)) as workers:
-        prepared = _prepared(planned, workers)
-        return describe_job(prepared, prepared.schedules, {}) | {"status": "planned"}
+    planned = plan_run(job)
+    if planned.job.bucket:
+        from headrace.buckets.working_copy import check_bucket
+
+        check_bucket(planned.job.bucket, _results(planned))
+        # The working copy may be behind the bucket, so only the run can tell whose results lie there.
+        planned = replace(planned, job=replace(planned.job, out=planned.job.out.with_suffix(".absent")))
+    with closing(_workers(planned)) as workers:
+        if isinstance(planned, EachPlan):
+            return EachAttempt(planned, workers, time.perf_counter()).planned_card()
+        with planned.warnings_set_aside(silent=True):
+            prepared = _prepared(planned, workers)
+            return describe_job(prepared, prepared.schedules, {}) | {"status": "planned"}
 
 
 class RunRequest:
@@ -86,8 +111,8 @@ class RunRequest:
         self.spec, self.job, self.options = spec, job_of(spec), options_of(spec)
 
     @cached_property
-    def planned(self) -> Planned:
-        return plan_job(self.job)
+    def planned(self) -> AnyPlan:
+        return plan_run(self.job)
 
     def check(self) -> None:
         """Refuse what the run would refuse. Nothing is written or started."""
@@ -97,8 +122,10 @@ class RunRequest:
 class Run:
     """A job that holds its output folder. Call `stream`, `gather` and `report`, in that order."""
 
-    def __init__(self, attempt: Attempt, workers: Workers) -> None:
-        self._attempt, self._workers = attempt, workers
+    def __init__(
+        self, job: Job, attempt: Attempt | EachAttempt, workers: Workers, copy: "WorkingCopy | None"
+    ) -> None:
+        self._job, self._attempt, self._workers, self._copy = job, attempt, workers, copy
 
     @property
     def card(self) -> Card:
@@ -108,15 +135,30 @@ class Run:
     @property
     def result(self) -> Result:
         """The output and the card at this moment."""
-        return Result(self._attempt.output.out, self.card)
+        return Result(self._job.destination, self.card)
 
     def stream(self, progress: Progress | None = None) -> None:
         """Run every part that is not yet committed."""
-        self._attempt.stream(self._workers, progress)
+        attempt, copy = self._attempt, self._copy
+        if copy is None:
+            attempt.stream(self._workers, progress)
+            return
+
+        def check_and_tell(done_bytes: int, total_bytes: int) -> None:
+            copy.check()
+            if progress:
+                progress(done_bytes, total_bytes)
+
+        if isinstance(attempt, EachAttempt):
+            attempt.call_when_a_store_ends(copy.note_settled)
+        with copy.saving(everything=isinstance(attempt, Attempt)):
+            attempt.stream(self._workers, check_and_tell)
 
     def gather(self) -> Result:
         """Turn the parts into results, and mark the run complete."""
         self._attempt.gather()
+        if self._copy:
+            self._copy.show()
         return self.result
 
     def report(self, price_per_hour: float | None = None) -> None:
@@ -129,33 +171,66 @@ class Run:
         if spans:
             write_trace(out, dict(sorted(spans.items())))
         write_report(out, price_per_hour)
+        if self._copy:
+            self._copy.show()
 
 
 @contextmanager
-def open_run(job: Job | Planned, dispatch: Dispatch | None = None) -> Iterator[Run]:
+def open_run(job: Job | AnyPlan, dispatch: Dispatch | None = None) -> Iterator[Run]:
     """Lay a job out and claim its folder. However the block ends, the run can be resumed and no worker is left."""
-    planned = as_planned(job)
+    planned = plan_run(job)
     started = time.perf_counter() - planned.seconds  # The card's time includes planning.
-    with unwinding_on_sigterm(), closing(_workers(planned, dispatch)) as workers:
-        attempt = Attempt(_prepared(planned, workers), started)
+    with (
+        unwinding_on_sigterm(),
+        closing(_workers(planned, dispatch)) as workers,
+        _working_copy(planned) as copy,
+    ):
+        attempt: Attempt | EachAttempt
+        if isinstance(planned, EachPlan):
+            attempt = EachAttempt(planned, workers, started)
+        else:
+            attempt = Attempt(_prepared(planned, workers), started)
         with attempt.output.claim():
-            running = Run(attempt, workers)
+            running = Run(planned.job, attempt, workers, copy)
             try:
                 attempt.begin()
+                if copy:
+                    copy.show_unless_complete()
                 yield running
             except BaseException as error:
                 workers.close()
                 with suppress(HeadraceError):  # The disk may be full; the card then still says `running`.
                     if attempt.abandon(error):
                         running.report()
+                    elif copy and attempt.card:
+                        copy.save()
                 raise
 
 
-def _workers(planned: Planned, dispatch: Dispatch | None = None) -> Workers:
+@contextmanager
+def _working_copy(planned: AnyPlan) -> Iterator["WorkingCopy | None"]:
+    job = planned.job
+    if job.bucket is None:
+        yield None
+        return
+    from headrace.buckets.working_copy import holding
+
+    with holding(job.bucket, _results(planned), keep=job.settings.update) as copy:
+        first = planned.first if isinstance(planned, EachPlan) else planned
+        copy.refuse_losses(first.input_files(), will_replace=job.settings.overwrite or job.settings.update)
+        yield copy
+
+
+def _results(planned: AnyPlan) -> list[str]:
+    return planned.results if isinstance(planned, EachPlan) else results_of(planned)
+
+
+def _workers(planned: AnyPlan, dispatch: Dispatch | None = None) -> Workers:
     return Workers(planned.job.settings, dispatch, planned.paths_for_workers())
 
 
 def _prepared(planned: Planned, workers: Workers) -> Prepared:
+    refuse_folder_of_each(planned.job)
     machine = workers.machine()
     prepared = prepare(planned, machine, find_tuning(planned, machine), workers.machine)
     workers.check(prepared)

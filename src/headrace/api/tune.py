@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.api.run import unwinding_on_sigterm
-from headrace.engine.prepare import Planned, as_planned, plan_job
+from headrace.api.run import AnyPlan, plan_run, unwinding_on_sigterm
+from headrace.each.plan import EachPlan
+from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.resume.folder import CARD, read_json
 from headrace.errors import InputError
 from headrace.job import Job, Store, Workloads, make_job
@@ -127,6 +128,7 @@ def tune(
     job = make_job(workload, store, out, params, untuned, source)
     options = options_of({"budget": budget, "price_per_hour": price_per_hour, "counters": counters})
     sweep = make_sweep(job, settings, options)
+    _refuse_what_only_runs_take(job)
     return run_sweep(sweep, plan_job(job), progress)
 
 
@@ -135,6 +137,7 @@ class SweepRequest:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.sweep = spec, make_sweep(untuned_job_of(spec), spec, options_of(spec))
+        _refuse_what_only_runs_take(self.sweep.job)
 
     @cached_property
     def planned(self) -> Planned:
@@ -145,6 +148,17 @@ class SweepRequest:
         sweep, planned = self.sweep, self.planned
         with planned.warnings_set_aside(silent=True), closing(sweep.workers(planned)) as workers:
             sweep.check(planned, workers.machine())
+
+
+def _refuse_what_only_runs_take(job: Job) -> None:
+    if job.bucket:
+        raise InputError(
+            f"A sweep's output cannot be {job.bucket}. Give a folder as --out; the tuning serves any run."
+        )
+    if job.settings.each:
+        raise InputError(
+            "A sweep times one store. Name one without `each`, or give `headrace run --each --tune`."
+        )
 
 
 def run_sweep(sweep: Sweep, planned: Planned, progress: Progress | None = None) -> Tuning:
@@ -161,10 +175,14 @@ def run_sweep(sweep: Sweep, planned: Planned, progress: Progress | None = None) 
 
 
 def tune_if_needed(
-    job: Job | Planned, budget: str | float = "60s", progress: Progress | None = None
+    job: Job | AnyPlan, budget: str | float = "60s", progress: Progress | None = None
 ) -> Tuning | None:
-    """Sweep the settings that the job leaves open. None if a tuning is saved, or no sweep can be made."""
-    planned = as_planned(job)
+    """Sweep the settings that the job leaves open. None if a tuning is saved, or no sweep can be made.
+
+    With `each`, the first store is timed for all.
+    """
+    plan = plan_run(job)
+    planned = plan.first if isinstance(plan, EachPlan) else plan
     given = {name: getattr(planned.job.settings, name) for name in TUNED}
     try:
         sweep = make_sweep(planned.job, given, options_of({"budget": budget}))

@@ -9,6 +9,8 @@ from typing import Any
 
 from headrace.api.result import Result
 from headrace.devices.machine import find_machine
+from headrace.each.listing import list_stores
+from headrace.each.verifying import describe_stores, verify_stores
 from headrace.engine.planning.memory import budget_of
 from headrace.engine.planning.part_layout import Layout, choose_layout
 from headrace.engine.planning.passes import Member, earlier_name
@@ -17,11 +19,12 @@ from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.publish import with_constants
 from headrace.engine.resume.folder import OutputFolder
 from headrace.errors import InputError, WorkloadError
-from headrace.job import Store, Workloads, make_job
+from headrace.job import Job, Store, Workloads, absolute_store, make_job
 from headrace.settings import Settings
 from headrace.storage import versions
 from headrace.tuning.sweep import input_bytes
 from headrace.units import MiB, parse_bytes
+from headrace.urls import Location
 from headrace.verification.recompute import can_widen
 from headrace.verification.results import ResultCheck
 
@@ -34,7 +37,7 @@ _NO_FLOAT64 = "It cannot take float64, so it was recomputed in its own float typ
 class Verification:
     """What `verify` found."""
 
-    out: Path
+    out: Path | Location
     card: dict[str, Any] = field(repr=False)
     """For each workload's outputs: the L2, largest and relative errors, and the counts of wrong values and NaN."""
 
@@ -45,13 +48,15 @@ class Verification:
 
     def summary(self) -> str:
         """A line for each workload and for each of its outputs, as `headrace verify` prints them."""
-        lines = []
+        is_of_stores = "stores_total" in self.card
+        lines = describe_stores(self.card) if is_of_stores else []
         for workload in self.card["workloads"]:
+            if is_of_stores and workload["ok"]:
+                continue
+            subject = f"{workload['name']} of {workload['store']}" if is_of_stores else workload["name"]
             verdict = "agrees with" if workload["ok"] else "DIFFERS from"
             share = f"{workload['recomputed_share']:.1%}".replace(".0%", "%")
-            lines.append(
-                f"{workload['name']} {verdict} the CPU, which recomputed {share} of it. {workload['note']}"
-            )
+            lines.append(f"{subject} {verdict} the CPU, which recomputed {share} of it. {workload['note']}")
             lines += [_line(name, errors) for name, errors in workload["outputs"].items()]
         if not self.ok:
             lines.append(
@@ -74,9 +79,9 @@ def verify(
     The job is taken from the run card. Nothing is written.
 
     Args:
-        out: The run's folder.
+        out: The run's folder, or its URL in a bucket, from which it is downloaded.
         sample: How much input to recompute, like "2GiB", or "all". By default up to 512 MiB, and less of a slow
-            workload.
+            workload. Of a run with `each`, the sample comes from up to ten stores.
         workload: The run's workloads, where the names in the card cannot load them.
         store: The run's input, where the card cannot name it: an xarray or zarr object, or a URL with a token.
         source: Options that replace those in the card, which leaves out their tokens too.
@@ -95,6 +100,16 @@ def verify(
     result = Result.open(out)
     if (status := result.card["status"]) != "complete":
         raise InputError(f"The run in {result.out} is {status}. Run the same job again to finish it.")
+    if isinstance(result.out, Location):
+        from headrace.buckets.working_copy import downloaded
+
+        with downloaded(result.out) as folder:
+            found = verify(
+                folder, sample=sample, workload=workload, store=store, source=source, progress=progress
+            )
+        return Verification(result.out, found.card)
+    if "stores" in result.card:
+        return _verify_each(result.out, result.card, sample, workload, store, source, progress)
     planned = _plan_again(result, workload, store, source or {})
     steps = list(_steps(planned))
     shares = {step.name: min(_sample_bytes(sample, step) / input_bytes(step), 1) for step in steps}
@@ -125,6 +140,28 @@ def verify(
         result.out,
         {"format": versions.VERIFICATION, "ok": all(f["ok"] for f in findings), "workloads": findings},
     )
+
+
+def _verify_each(
+    out: Path,
+    card: dict[str, Any],
+    sample: str | int | None,
+    workload: Workloads | None,
+    store: "Store | None",
+    source: Mapping[str, Any] | None,
+    progress: Callable[[int, int], None] | None,
+) -> Verification:
+    named = list_stores(Job((), absolute_store(store), out, Settings())) if store is not None else []
+    with_tokens = {str(each.location): each.places for each in named}
+
+    def verify_store(entry: dict[str, Any], share_bytes: int | None) -> dict[str, Any]:
+        folder, places = out / entry["folder"], with_tokens.get(entry["store"])
+        return verify(
+            folder, sample=share_bytes or "all", workload=workload, store=places, source=source
+        ).card
+
+    sample_bytes = None if sample == "all" else _SAMPLE_BYTES if sample is None else _parse_sample(sample)
+    return Verification(out, verify_stores(out, card, sample_bytes, verify_store, progress))
 
 
 def _finding(member: Member, make_audit: Callable[..., ResultCheck], out: Path) -> dict[str, Any]:
@@ -188,7 +225,7 @@ def _plan_again(
     names = [each["name"] for each in card["workloads"]]
     if by_name.keys() != set(names):
         raise InputError(f"The run in {result.out} is of {', '.join(named)}. Give those workloads, or none.")
-    planned, manifest = plan_job(job), OutputFolder(result.out).manifest()
+    planned, manifest = plan_job(job), OutputFolder(job.out).manifest()
     changes = planned.changes_since(manifest) if manifest else []
     if changes:
         raise InputError(
@@ -212,8 +249,12 @@ def _steps(planned: Planned) -> Iterator[Step]:
 def _sample_bytes(sample: str | int | None, step: Step) -> float:
     if sample is None:
         return min(_SAMPLE_BYTES, step.work.core_bytes_per_second * _SAMPLE_CORE_SECONDS)
+    return input_bytes(step) if sample == "all" else _parse_sample(sample)
+
+
+def _parse_sample(sample: str | int) -> int:
     try:
-        return input_bytes(step) if sample == "all" else parse_bytes(sample)
+        return parse_bytes(sample)
     except ValueError:
         raise InputError(f"The sample cannot be {sample!r}: write a size like 256MiB, or all.") from None
 

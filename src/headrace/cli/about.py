@@ -14,12 +14,7 @@ from headrace.cli.flags import Json
 from headrace.errors import InputError, install_command
 from headrace.units import format_bytes
 
-_EXTRAS = {
-    "molecular": ("MDAnalysis", "rdkit"),
-    "geo": ("rioxarray", "netCDF4", "h5py", "tifffile"),
-    "models": ("sklearn",),
-}
-_PACKAGES = {"sklearn": "scikit-learn"}
+_EXTRAS = {"molecular": ("MDAnalysis", "rdkit"), "geo": ("rioxarray", "netCDF4", "h5py", "tifffile")}
 _LIBRARIES = ("numpy", "zarr", "numba", "prefect", "distributed")
 
 
@@ -160,7 +155,7 @@ def _try_a_kernel(label: str, install: str) -> str:
 def _extra(extra: str) -> str:
     if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
         return f"{' and '.join(missing)} missing; install with: {install_command(extra)}"
-    return _versions(*(_PACKAGES.get(name, name) for name in _EXTRAS[extra]))
+    return _versions(*_EXTRAS[extra])
 
 
 def _prefect() -> dict[str, str]:

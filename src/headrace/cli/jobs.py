@@ -29,7 +29,10 @@ Store = Annotated[list[str] | None, typer.Argument(metavar="INPUT", help=STORE_H
 Out = Annotated[
     str | None,
     typer.Option(
-        "--out", "-o", metavar="DIR", help="The folder for the results; by default results/INPUT-WORKLOADS."
+        "--out",
+        "-o",
+        metavar="DIR",
+        help="The folder for the results, or for a run a URL in a bucket; by default results/INPUT-WORKLOADS.",
     ),
 ]
 
@@ -104,7 +107,7 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose/--quiet", help="Show Prefect's log.")] = True,
     **given: Any,
 ) -> None:
-    """Run a job on a schedule, until stopped. Each run gets its own folder inside the job's."""
+    """Run a job on a schedule, until stopped. Each run gets its own folder inside the job's, unless it updates."""
     from headrace.cli.terminal import note
     from headrace.flows.serving import serve_job
     from headrace.jobfile import is_job_file

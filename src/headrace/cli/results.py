@@ -8,7 +8,7 @@ import typer
 from headrace.cli.flags import Json, Source, Topology, parse_source
 from headrace.cli.status import FAILED
 
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder that was given as --out.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder or URL that was given as --out.")]
 
 
 def verify(

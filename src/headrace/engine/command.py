@@ -39,7 +39,7 @@ def run_command(job: Job) -> str:
     if job.reads_an_object:
         return ""
     names = ",".join(map(reference, job.workloads))
-    words = ["headrace", "run", names, *job.locations, "--out", str(job.out)]
+    words = ["headrace", "run", names, *job.locations, "--out", str(job.destination)]
     for name, value in shown_source_options(job).items():
         words += ["-s", f"{name}={_typed(value)}"]
     for workload in job.workloads:

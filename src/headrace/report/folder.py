@@ -9,7 +9,10 @@ from typing import Any
 from headrace.engine.resume.folder import CARD, read_json
 from headrace.engine.verdict import on_cpu
 from headrace.errors import InputError
+from headrace.job import bucket_output
+from headrace.storage.home import working_folder
 from headrace.storage.writing.durable import TEMPORARY_SUFFIX, writing
+from headrace.urls import Location
 
 Json = dict[str, Any]
 
@@ -24,9 +27,19 @@ class Folder:
     """The content of `run.json`; empty without one."""
     sweep: Json
     """The content of `tuning.json`; empty without one."""
+    url: Location | None = None
+    """Where a run lies that is in a bucket. Only its card is at hand then."""
 
     @classmethod
     def open(cls, out: str | Path) -> "Folder":
+        url = bucket_output(out)
+        if url:
+            from headrace.buckets.working_copy import read_card
+
+            card = read_card(url)
+            if card is None:
+                raise InputError(f"{url} has no {CARD}. Give the URL that a run had as --out.")
+            return cls(working_folder(url), card, {}, url)
         path = Path(out).expanduser().absolute()
         folder = cls(path, _card(path / CARD), _card(path / TUNING))
         if not folder.run and not folder.sweep:

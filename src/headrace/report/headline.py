@@ -76,6 +76,8 @@ def headline(folder: Folder, price_per_hour: float | None = None) -> Headline:
 
 def job_title(card: Json) -> str:
     names = ", ".join(workload["name"] for workload in card["workloads"])
+    if "stores" in card:
+        return f"{names} on {'each of ' * (len(card['stores']) > 1)}{counted(len(card['stores']), 'store')}"
     title = f"{names} on {card['store'].rstrip('/').rpartition('/')[2]}"
     others = len(card["source"]["names"]) - 1 if card.get("source") else 0
     return f"{title} and {others:,} more" if others else title
@@ -90,6 +92,10 @@ def machine_name(card: Json) -> str:
 
 
 def _verdict(card: Json, kind: str) -> str:
+    if card.get("joined"):
+        failed = sum(store["status"] == "failed" for store in card["stores"])
+        stores = counted(len(card["stores"]), "store")
+        return f"{failed:,} of {stores} failed. The same command does only what is missing."
     if card["status"] != "complete":
         kept = "parts" if kind == "run" else "trials"
         return (
@@ -140,10 +146,24 @@ def _run_figures(run: Json, prediction: Json) -> list[Figure]:
     if run["parts_resumed"]:
         notes = [f"{run['parts_resumed']:,} of {counted(run['parts_total'], 'part')} were done earlier"]
     return [
+        *_store_figures(run),
         Figure(
             "Throughput", format_rate(run["bytes_per_second"]), f"{format_bytes(run['input_bytes'])} of input"
         ),
         Figure("Time", format_seconds(run["seconds"]), notes[0] if notes else "from start to finish"),
+    ]
+
+
+def _store_figures(run: Json) -> list[Figure]:
+    if "stores" not in run:
+        return []
+    earlier = sum(store["parts_resumed"] == store["parts_total"] for store in run["stores"])
+    return [
+        Figure(
+            "Stores",
+            f"{len(run['stores']):,}",
+            f"{earlier:,} done earlier" if earlier else "each analysed apart",
+        )
     ]
 
 

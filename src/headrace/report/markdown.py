@@ -11,7 +11,9 @@ from headrace.report.folder import Folder
 from headrace.report.headline import Advice, headline
 from headrace.report.limits import step_table
 from headrace.report.results import result_files
+from headrace.report.stores import joined_results
 from headrace.report.sweep import best_table, read_trials, sweep_note
+from headrace.storage.objects.locations import child
 
 _BEST_TRIALS = 5
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -43,8 +45,16 @@ def _blocks(folder: Folder, price_per_hour: float | None, warnings: bool) -> Ite
         yield f"### Best trials\n\n{_text(sweep_note(folder))}\n\n{_table(best)}"
     yield _list("Advice", [_advice(advice) for advice in top.advice])
     yield _list("Warnings", [_prose(warning) for warning in top.warnings if warnings])
-    pages = [path for name in PAGES if (path := folder.path / name).exists()]
-    yield _list("Files", [_code(str(path)) for path in (*(path for _, path in result_files(folder)), *pages)])
+    yield _list("Files", [_code(str(child(folder.url or str(folder.path), name))) for name in _files(folder)])
+
+
+def _files(folder: Folder) -> list[str]:
+    if "stores" in folder.run:
+        joined = [name for _, name in joined_results(folder.run)]
+        results = [name if name.endswith(".parquet") else f"STORE/{name}" for name in joined]
+    else:
+        results = [path.name for _, path in result_files(folder)]
+    return results + [name for name in PAGES if folder.url or (folder.path / name).exists()]
 
 
 def _advice(advice: Advice) -> str:

@@ -11,14 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from headrace.job import bucket_output
 from headrace.report.blocks import STAGE_NAMES, Bar, Panel, split_code
 from headrace.report.details import card_panels
 from headrace.report.folder import Folder, replace_file
 from headrace.report.headline import headline
 from headrace.report.limits import kernel_panels, limit_panels, worker_panels
 from headrace.report.results import result_panels
+from headrace.report.stores import side_by_side_panels, store_panels
 from headrace.report.sweep import read_trials, sweep_note, sweep_panels, trials_panel
 from headrace.report.trace import TRACE
+from headrace.storage.objects.locations import child
+from headrace.urls import Location
 
 if TYPE_CHECKING:
     import jinja2
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
 PAGE = "report.html"
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("plots.js", "sweep.js", "results.js", "timeline.js", "page.js")
+_SCRIPTS = ("plots.js", "sweep.js", "results.js", "stores.js", "timeline.js", "page.js")
 _BAR_RANGE = 5
 
 
@@ -38,12 +42,23 @@ class Section:
     note: str = ""
 
 
-def write_report(out: str | Path, price_per_hour: float | None = None, *, thorough: bool = False) -> Path:
-    """Draw the page from the files in `out`.
+def write_report(
+    out: str | Path, price_per_hour: float | None = None, *, thorough: bool = False
+) -> Path | Location:
+    """Draw the page from the files in `out`, which may be a URL in a bucket.
 
     Previews read a few megabytes of each result, so that they add little to a run. With `thorough` they read
     up to a few gigabytes.
     """
+    url = bucket_output(out)
+    if url:
+        from headrace.buckets.working_copy import holding
+
+        Folder.open(url)  # Nothing is written under a URL that holds no run.
+        with holding(url, must_exist=True) as copy:
+            write_report(copy.folder, price_per_hour, thorough=thorough)
+            copy.show()
+        return child(url, PAGE)
     folder = Folder.open(out)
     top, trace = headline(folder, price_per_hour), _trace(folder)
     sections = _sections(folder, bool(trace), thorough)
@@ -67,8 +82,12 @@ def _sections(folder: Folder, traced: bool, thorough: bool) -> list[Section]:
         return Section(anchor, title, list(panels), note)
 
     trials = read_trials(folder)
+    results = (
+        side_by_side_panels(folder) if "stores" in folder.run else result_panels(folder, thorough=thorough)
+    )
     sections = [
-        section("results", "Results", result_panels(folder, thorough=thorough)),
+        section("results", "Results", results),
+        section("stores", "Stores", store_panels(folder.run)),
         section("tuning", "Tuning", sweep_panels(folder, trials), sweep_note(folder) if folder.sweep else ""),
         section("limits", "What limits it", limit_panels(folder)),
         section("workers", "Workers", worker_panels(folder.measured)),

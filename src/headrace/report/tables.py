@@ -28,12 +28,12 @@ def table_preview(path: Path, chart: Json | None, limit_rows: int) -> Panel:
         raise FileNotFoundError("the folder holds no Parquet files")
     footers = {own: pq.read_metadata(own) for own in paths}
     rows, schema = sum(footer.num_rows for footer in footers.values()), pq.read_schema(paths[0])
-    if rows and chart and all(_is_number(schema, chart[axis]) for axis in "xy"):
+    if rows and chart and all(is_number(schema, chart[axis]) for axis in "xy"):
         return _line(path.name, footers, rows, chart, limit_rows)
     return _first_rows(path.name, paths[0], rows, schema)
 
 
-def _is_number(schema: Any, name: str) -> bool:
+def is_number(schema: Any, name: str) -> bool:
     kind = schema.field(name).type if name in schema.names else pa.null()
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
@@ -94,17 +94,17 @@ def _first_rows(name: str, path: Path, rows: int, schema: Any) -> Panel:
     headers = schema.names[:_SHOWN_COLUMNS]
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         batch = next(file.iter_batches(_SHOWN_ROWS, columns=headers, use_threads=False), None)
-    columns = [[_cell(value) for value in batch[header]] for header in headers] if batch else []
+    columns = [[cell_text(value) for value in batch[header]] for header in headers] if batch else []
     caption = f"The first {_SHOWN_ROWS} of {rows:,} rows" if rows > _SHOWN_ROWS else counted(rows, "row")
     if len(headers) < len(schema):
         caption += f", and {len(headers)} of {len(schema)} columns"
-    text = [place for place, header in enumerate(headers) if not _is_number(schema, header)]
+    text = [place for place, header in enumerate(headers) if not is_number(schema, header)]
     return Panel(name, f"{caption}.", table=Table(headers, list(zip(*columns, strict=True)), text), wide=True)
 
 
-def _cell(scalar: Any) -> str:
+def cell_text(scalar: Any) -> str:
     if isinstance(scalar, pa.ListScalar) and scalar.is_valid:
-        items = [_cell(item) for item in scalar.values[:_SHOWN_ITEMS]]
+        items = [cell_text(item) for item in scalar.values[:_SHOWN_ITEMS]]
         text = f"[{', '.join(items + ['…'] * (len(scalar) > _SHOWN_ITEMS))}]"
     elif isinstance(value := scalar.as_py(), float):
         text = "NaN" if math.isnan(value) else f"{value:.6g}"

@@ -29,7 +29,7 @@ def find_files(places: Sequence[str | Path]) -> list[Location]:
         raise InputError("No input was named. Give a file, a folder, a pattern or a Zarr store.")
     files: list[Location] = []
     for place in map(Location, places):
-        found = _remote_files(place) if _is_remote(place) else _local_files(place)
+        found = _remote_files(place) if is_remote(place) else _local_files(place)
         if not found and len(places) > 1:
             open_objects(place)  # Its error says what is wrong with a path.
             raise InputError(
@@ -44,7 +44,7 @@ def find_files(places: Sequence[str | Path]) -> list[Location]:
     return [file for file in files if str(file) not in side_files]
 
 
-def _is_remote(place: Location) -> bool:
+def is_remote(place: Location) -> bool:
     return is_url(place) and not place.startswith("file://")
 
 
@@ -64,7 +64,7 @@ def _local_files(place: Location) -> list[Location]:
         return []
     matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
     files = [
-        Location(root / match) for match in sorted(matches, key=_natural_order) if (root / match).is_file()
+        Location(root / match) for match in sorted(matches, key=natural_order) if (root / match).is_file()
     ]
     if not files:
         raise InputError(f"No file matches {path}. Check the pattern.")
@@ -86,7 +86,7 @@ def _rasters_in(folder: Path) -> list[Location]:
             folders.clear()  # A Zarr store may hold millions of files, and none is a raster.
             continue
         folders[:] = [name for name in sorted(folders) if _is_new_folder(Path(parent, name), searched)]
-        found += [Path(parent, name) for name in names if _is_raster_name(name)]
+        found += [Path(parent, name) for name in names if is_raster_name(name)]
     return [Location(path) for path in sorted(found)]
 
 
@@ -103,7 +103,7 @@ def _is_new_folder(folder: Path, searched: set[Path]) -> bool:
     return True
 
 
-def _is_raster_name(name: str) -> bool:
+def is_raster_name(name: str) -> bool:
     return not name.startswith(".") and name.lower().endswith(FOLDER_SUFFIXES)
 
 
@@ -121,7 +121,7 @@ def _remote_files(url: Location) -> list[Location]:
     if url.startswith("http") or read_node(objects, with_attrs=False) is not None:
         return []
     keys = objects.keys(MOST_FILES * 10) or []
-    return [child(url, key) for key in sorted(keys) if _is_raster_name(PurePosixPath(key).name)]
+    return [child(url, key) for key in sorted(keys) if is_raster_name(PurePosixPath(key).name)]
 
 
 def _remote_matches(url: Location, folder: Location, patterns: list[str]) -> list[Location]:
@@ -135,8 +135,8 @@ def _remote_matches(url: Location, folder: Location, patterns: list[str]) -> lis
     ]
     if not matches:
         raise InputError(f"No file matches {url}. Check the pattern.")
-    return [child(folder, key) for key in sorted(matches, key=_natural_order)]
+    return [child(folder, key) for key in sorted(matches, key=natural_order)]
 
 
-def _natural_order(name: str) -> list[tuple[str, int]]:
+def natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)]

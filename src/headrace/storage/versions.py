@@ -18,6 +18,8 @@ SAVED_TUNING = 2
 STORE = 1
 """The `headrace` attribute of a store that was imported or rechunked."""
 VERIFICATION = 1
+BUCKET_INDEX = 1
+"""`.headrace/objects.json` in a bucket."""
 
 
 def refuse_newer(what: object, found: int, newest: int) -> None:

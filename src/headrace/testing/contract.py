@@ -131,9 +131,9 @@ def _outputs(workload: Workload, store: Store, out: Path, **settings: Any) -> Ou
         if not name.endswith((".parquet", ".zarr")):
             raise InputError(f"check_workload compares tables and arrays, and cannot read {name}.")
     outputs: Outputs = {}
-    for stem in (name.removesuffix(".parquet") for name in names if name.endswith(".parquet")):
-        table, prefix = result.table(stem), "" if stem == workload.name else f"{stem}: "
-        outputs |= {prefix + name: _flat(table[name].combine_chunks()) for name in table.column_names}
+    if f"{workload.name}.parquet" in names:
+        table = result.table()
+        outputs |= {name: _flat(table[name].combine_chunks()) for name in table.column_names}
     if f"{workload.name}.zarr" in names:
         arrays = zarr.open_group(out / f"{workload.name}.zarr", mode="r").arrays()
         outputs |= {name: np.asarray(array[...]) for name, array in arrays}

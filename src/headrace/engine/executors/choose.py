@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from headrace.devices.machine import Machine, find_machine, open_device, worker_environment
-from headrace.engine.executors.runner import Runner
+from headrace.engine.executors.runner import Runner, WholeStores
 from headrace.engine.pipeline.engine import Engine
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Prepared
 from headrace.kernels import reread_sources
 from headrace.settings import Settings
+from headrace.workload import Workload
 
 if TYPE_CHECKING:
     from headrace.engine.executors.dask.cluster import Cluster
+    from headrace.engine.executors.dask.executor import Placement
     from headrace.engine.executors.dask.pickling import PickledStep
 
 _BACKLOG_PARTS = 16384
@@ -72,25 +74,31 @@ class Workers:
 
     def runner(self, step: Step, schedule: Schedule, count: int | None = None) -> Runner:
         """Warm engines on the first `count` workers, by default all."""
-        if self._in_process(count):
+        if self.is_in_process(count):
             return Engine(step, schedule, open_device(self._machine.devices[0]), self._settings)
         cluster = self._cluster = self._cluster or self._start_local()
-        from headrace.engine.executors.dask.executor import DaskExecutor, Placement, task_slots
+        from headrace.engine.executors.dask.executor import DaskExecutor, task_slots
 
-        machine, grid = self._machine, step.layout.grid
-        device = self._settings.device if self._settings.device.startswith(machine.kind) else machine.kind
-        if self._settings.scheduler:
-            count_is_fixed = bool(count or self._settings.workers)
-            placement = Placement(count or self._count, device, elastic=not count_is_fixed)
-        else:
-            device = "cuda" if machine.kind == "cuda" else device  # A local worker sees only its own GPU.
-            placement = Placement(count or self._count, device, machine.devices)
+        grid = step.layout.grid
         slots = task_slots(schedule, grid.batches_total(schedule.batch) / grid.parts_total)
-        return DaskExecutor(cluster, placement, self._pack(step, schedule), slots)
+        return DaskExecutor(cluster, self._placement(count), self._pack(step, schedule), slots)
+
+    def store_runner(self, workloads: Sequence[Workload], stores: WholeStores) -> Runner:
+        """A runner on all workers, whose parts are whole stores."""
+        cluster = self._cluster = self._cluster or self._start_local()
+        from headrace.engine.executors.dask.executor import DaskExecutor
+
+        return DaskExecutor(cluster, self._placement(None), self.pack_stores(workloads, stores), slots=1)
+
+    def pack_stores(self, workloads: Sequence[Workload], stores: WholeStores) -> "PickledStep":
+        """Refuses workloads that cannot be sent to workers."""
+        from headrace.engine.executors.dask.pickling import pack_with
+
+        return pack_with(workloads, (stores,), ",".join(workload.name for workload in workloads))
 
     def window(self, schedule: Schedule) -> int:
         """How many parts a runner on all workers should be given at once."""
-        return schedule.lanes + 2 if self._in_process(None) else _BACKLOG_PARTS
+        return schedule.lanes + 2 if self.is_in_process() else _BACKLOG_PARTS
 
     def renew(self) -> None:
         """After a device fault, later runners use fresh processes. A cluster replaces its faulted workers."""
@@ -100,8 +108,19 @@ class Workers:
         self._resources.close()
         self._cluster = None
 
-    def _in_process(self, count: int | None) -> bool:
+    def is_in_process(self, count: int | None = None) -> bool:
         return (count or self._count) == 1 and not self._settings.scheduler and not self._local_device_faulted
+
+    def _placement(self, count: int | None) -> "Placement":
+        from headrace.engine.executors.dask.executor import Placement
+
+        machine = self._machine
+        device = self._settings.device if self._settings.device.startswith(machine.kind) else machine.kind
+        if self._settings.scheduler:
+            count_is_fixed = bool(count or self._settings.workers)
+            return Placement(count or self._count, device, elastic=not count_is_fixed)
+        device = "cuda" if machine.kind == "cuda" else device  # A local worker sees only its own GPU.
+        return Placement(count or self._count, device, machine.devices)
 
     def _pack(self, step: Step, schedule: Schedule) -> "PickledStep":
         from headrace.engine.executors.dask.pickling import pack

@@ -7,13 +7,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Protocol
 
 from headrace.engine.metrics.record import PartReport
 from headrace.errors import HeadraceError, StorageError, TransientError
 
 ATTEMPTS = 3
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 
 log = logging.getLogger("headrace")
 
@@ -35,6 +36,20 @@ class Runner(Protocol):
         """Raise if parts can no longer finish."""
 
     def close(self) -> None: ...
+
+
+class WholeStores(Protocol):
+    """Work whose parts are whole stores. Like a step, it is pickled for the workers."""
+
+    @property
+    def folder(self) -> Path:
+        """The run's working folder."""
+
+    @property
+    def temporaries(self) -> Path:
+        """A folder that is new with each attempt."""
+
+    def start(self, device_label: str) -> Runner: ...
 
 
 def submit_parts(
@@ -59,7 +74,7 @@ def submit_parts(
             future.add_done_callback(finished.put)
         runner.check()
         with contextlib.suppress(queue.Empty):
-            future = finished.get(timeout=_POLL_SECONDS)
+            future = finished.get(timeout=POLL_SECONDS)
             part, error = running.pop(future), future.exception()
             if not isinstance(error, TransientError):
                 on_part_done(future.result())
@@ -84,4 +99,4 @@ def _before_retry(part: int, error: TransientError, failures: int, warn: Callabl
         ) from error
     else:
         warn(f"{error} Trying part {part} again.")
-        time.sleep(_POLL_SECONDS * failures)
+        time.sleep(POLL_SECONDS * failures)

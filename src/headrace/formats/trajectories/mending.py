@@ -1,11 +1,13 @@
 """Undoing the periodic boundary in a frame: each molecule is made whole, then the solutes are brought together."""
 
+import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.sharing import key_of, shared
 from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.complexes import MOST_MOLECULES, Complex, find_solutes, form_a_cluster
 from headrace.formats.trajectories.labels import Labels
@@ -138,7 +140,11 @@ class Mender:
     @cached_property
     def _molecules(self) -> "_Molecules":
         wanted = np.concatenate([self._wanted, *self._solutes])
-        unwrapper = Unwrapper(len(self.molecule), self.links, wanted)
+        count, links = len(self.molecule), self.links
+        trees = shared(
+            "trees", lambda: (count, key_of(links, wanted)), lambda: Unwrapper(count, links, wanted)
+        )
+        unwrapper = copy.copy(trees)  # Where molecules are cut is this trajectory's own.
         return _Molecules(unwrapper, unwrapper.cut_endless_molecules(self._first, self._box))
 
     @cached_property

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.sharing import shared
 from headrace.formats.trajectories.files import warn_of_unused_frames
 from headrace.formats.trajectories.labels import Labels
 from headrace.formats.trajectories.layout import GUESSED, ORIGINS, STORED_ATTRIBUTES
@@ -126,7 +127,11 @@ class DescribedAtoms(Atoms):
 
     @cached_property
     def universe(self) -> Universe:
-        return read_universe(self._file.local_reader, self._role)
+        return shared(
+            "topology files",
+            lambda: tuple(self._file.key),
+            lambda: read_universe(self._file.local_reader, self._role),
+        )
 
     def _parse(self, folder: Path) -> tuple[Arrays, Facts]:
         reader = self._file.local_reader

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
+from headrace.formats.sharing import shared
 
 _VERSION = 1
 """Raised whenever the same files would give other contents, so that nothing that was kept is used."""
@@ -32,15 +33,23 @@ class Kept(NamedTuple):
 def kept(keep: Keep, topic: str, key: Any, make: Callable[[Path], tuple[Arrays, Facts]]) -> Kept:
     """What `make` gave for this key, in this or an earlier command. It may put more files in its folder."""
 
+    return shared(topic, lambda: (keep, json.dumps(key)), lambda: _load_or_make(keep, topic, key, make))
+
+
+def _load_or_make(keep: Keep, topic: str, key: Any, make: Callable[[Path], tuple[Arrays, Facts]]) -> Kept:
+    arrays: dict[str, Any] = {}
+
     def fill(folder: Path) -> None:
-        arrays, facts = make(folder)
-        entries: dict[str, Any] = {**arrays, _FACTS: np.array(json.dumps(facts))}
-        np.savez(folder / _FILE, **entries)
+        made, facts = make(folder)
+        arrays.update({name: np.asarray(values) for name, values in made.items()})
+        arrays[_FACTS] = np.array(json.dumps(facts))
+        np.savez(folder / _FILE, **arrays)
 
     folder = keep(topic, [_VERSION, key], fill)
     try:
-        with (folder / _FILE).open("rb") as file, np.load(file) as saved:
-            arrays = dict(saved)
+        if not arrays:
+            with (folder / _FILE).open("rb") as file, np.load(file) as saved:
+                arrays = dict(saved)
         facts = json.loads(arrays.pop(_FACTS).item())
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"What headrace kept in {folder} is damaged. Remove that folder.") from error

@@ -30,6 +30,7 @@ _LASTING = re.compile(r"redirect|header missing|invalid peer certificate|builder
 _OTHER_REGION = re.compile(
     r"redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint"
 )
+_WRITING_RIGHTS = "An output needs the rights to list, read, write and delete."
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _UNREAD_LOGIN = re.compile(r"external_account|impersonated_service_account")
 
@@ -73,6 +74,16 @@ class Remote:
             return None
         return listing and [path.rstrip("/").rpartition("/")[2] for path in listing["common_prefixes"]]
 
+    def entries(self) -> tuple[list[str], list[str]]:
+        """The names of the folders at the top, and those of the objects."""
+        if self._provider is None:
+            raise InputError(f"{self.location} cannot be listed, as it is no bucket. Name each store.")
+        listing = self._retrying("", lambda: obstore.list_with_delimiter(self._store))
+        if listing is None:
+            return [], []
+        folders = [path.rstrip("/") for path in listing["common_prefixes"]]
+        return folders, [meta["path"] for meta in listing["objects"] if meta["path"]]
+
     def keys(self, most: int) -> list[str] | None:
         def listed() -> list[str]:
             found: list[str] = []
@@ -112,7 +123,7 @@ class Remote:
             return _receive(obstore.get(self._store, key), count)
         return _receive(obstore.get(self._store, key, options={"range": (first, end)}), count)
 
-    def _retrying(self, key: str, request: Callable[[], Result]) -> Result | None:
+    def _retrying(self, key: str, request: Callable[[], Result], verb: str = "read") -> Result | None:
         """None for 404 alone. Retrying here rather than in obstore also covers bodies that break off."""
         attempt = timeouts = 0
         while True:
@@ -124,10 +135,14 @@ class Remote:
                 attempt, timeouts = attempt + 1, timeouts + _timed_out(error)
                 if attempt == 1 and self._follow_region(error):
                     continue
-                problem = f"Cannot read {key or '.'} of {self.location}: {_summary(error)}."
+                problem = f"Cannot {verb} {key or '.'} of {self.location}: {_summary(error)}."
                 if not _may_pass(error):
                     kind = ForbiddenError if _status(error) == 403 else StorageError
-                    raise kind(f"{problem} {self._advice(error)}") from None
+                    is_denied = kind is ForbiddenError and verb != "read"
+                    advice = (
+                        f"{_WRITING_RIGHTS} {ADVICE[self._provider]}" if is_denied else self._advice(error)
+                    )
+                    raise kind(f"{problem} {advice}") from None
                 if attempt == ATTEMPTS or timeouts == TIMEOUTS:
                     raise TransientError(
                         f"{problem} It failed {attempt} times. Check the network and the server, then run the "

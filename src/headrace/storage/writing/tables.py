@@ -28,7 +28,14 @@ def write_table(
 ) -> None:
     """Write blocks of rows in order, one in memory at a time. `about` goes under the metadata key `headrace`."""
     metadata = {"headrace": json.dumps(about)}
-    groups = _grouped(_as_arrow(block, metadata) for block in _small_blocks(blocks))
+    write_arrow_tables(
+        path, (_as_arrow(block, metadata) for block in _small_blocks(blocks)), rows, temporaries
+    )
+
+
+def write_arrow_tables(path: Path, tables: Iterable[Any], rows: int, temporaries: Path) -> None:
+    """Write tables of one schema in order, as one."""
+    groups = _grouped(tables)
     if rows <= FILE_ROWS:
         with replacing(path) as temporary:
             _write_file(temporary, next(groups), groups)

@@ -26,6 +26,7 @@ from headrace.engine.executors.runner import ATTEMPTS, ClusterError, WorkerLostE
 from headrace.engine.metrics.record import PartReport
 from headrace.engine.planning.schedule import Schedule
 from headrace.errors import TransientError
+from headrace.storage.objects.credentials import given_credentials
 
 _TASK_SECONDS = 1.0
 """Short parts travel together, so that the scheduler's cost stays small beside the work."""
@@ -147,7 +148,7 @@ class DaskExecutor:
             self._dispatch()
 
     async def _start_engine(self, worker: _Worker) -> None:
-        arguments = self._name, self._placement.device, worker.rank, *self._step
+        arguments = self._name, self._placement.device, worker.rank, given_credentials(), *self._step
         try:
             async with asyncio.timeout(LOAD_SECONDS):
                 await _unless_gone(worker, self._cluster.ask(worker.address, start_engine, *arguments))

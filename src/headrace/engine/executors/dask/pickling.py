@@ -7,7 +7,7 @@ import linecache
 import marshal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -21,6 +21,7 @@ from headrace.engine.planning.step import Step
 from headrace.engine.resume.code_fingerprint import is_users
 from headrace.errors import InputError, blame
 from headrace.settings import Settings
+from headrace.workload import Workload
 
 _CACHED_FUNCTION = type(functools.cache(int))
 _PER_PROCESS: dict[type, Callable[[], object]] = {
@@ -80,7 +81,16 @@ def pack(step: Step, schedule: Schedule, settings: Settings) -> PickledStep:
     # Labels and coordinates can be as long as the store, and only gathering needs them.
     members = (replace(m, plan=replace(m.plan, labels={}, coordinates={})) for m in step.work.members)
     work = replace(step, work=Pass(tuple(members))), schedule, settings
-    names = {cls.__module__ for member in step.work.members for cls in type(member.workload).__mro__}
+    try:
+        return pack_with([member.workload for member in step.work.members], work, step.name)
+    except InputError:
+        _check_inputs(step)
+        raise
+
+
+def pack_with(workloads: Sequence[Workload], work: object, name: str) -> PickledStep:
+    """Pickle anything that holds these workloads. An error calls it by `name`."""
+    names = {cls.__module__ for workload in workloads for cls in type(workload).__mro__}
     modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users(name)]
     files = [getattr(module, "__file__", None) for module in modules]
     folders = [str(Path(file).parent) for file in files if file]
@@ -89,9 +99,8 @@ def pack(step: Step, schedule: Schedule, settings: Settings) -> PickledStep:
     try:
         return PickledStep(folders, _pickled(work))
     except Exception as error:
-        _check_inputs(step)
         raise InputError(
-            f"{step.name} cannot be sent to workers. {blame(error)}\n"
+            f"{name} cannot be sent to workers. {blame(error)}\n"
             "Keep open files and connections out of the workload and its plan, or run with --workers 1."
         ) from error
 

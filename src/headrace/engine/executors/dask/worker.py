@@ -13,21 +13,22 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, wait
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import headrace
 from headrace.devices import allocator
-from headrace.engine.executors.runner import WorkerLostError
+from headrace.engine.executors.runner import Runner, WorkerLostError
 from headrace.engine.metrics.record import PartReport
 from headrace.errors import DeviceFaultError, InputError, TransientError, blame
+from headrace.storage.objects.credentials import Variables, using_credentials
 from headrace.system import allowed_cores
 
 if TYPE_CHECKING:
     from headrace.devices.interface import Device
     from headrace.devices.machine import Machine
-    from headrace.engine.pipeline.engine import Engine
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
@@ -52,7 +53,10 @@ class WorkerDescription:
 
 @dataclass
 class _WarmEngine:
-    engine: "Engine"
+    engine: Runner
+    folder: Path
+    """The working folder of its run."""
+    resources: ExitStack
     last_used: float
     tasks: int = 0
 
@@ -78,10 +82,19 @@ async def describe(device: str, rank: int, paths: Sequence[str], dask_worker: An
 
 
 async def start_engine(
-    name: str, device: str, rank: int, folders: Sequence[str], work: bytes, dask_worker: Any
+    name: str,
+    device: str,
+    rank: int,
+    credentials: dict[str, Variables],
+    folders: Sequence[str],
+    work: bytes,
+    dask_worker: Any,
 ) -> None:
-    """`work` is a pickled step, schedule and settings; `folders` hold the user's modules that it may import."""
-    await asyncio.to_thread(_start, name, device, rank, folders, work)
+    """`work` is a pickled step with its schedule and settings, or `WholeStores`.
+
+    `folders` hold the user's modules that it may import.
+    """
+    await asyncio.to_thread(_start, name, device, rank, credentials, folders, work)
     # Dask's profiler would take the GIL a hundred times a second, to sample threads that only wait.
     if profiler := dask_worker.periodic_callbacks.get("profile"):
         profiler.stop()
@@ -131,29 +144,34 @@ def _outcome(future: Future[PartReport]) -> PartReport | TransientError:
     return error if isinstance(error, TransientError) else future.result()
 
 
-def _start(name: str, device: str, rank: int, folders: Sequence[str], work: bytes) -> None:
+def _start(
+    name: str, device: str, rank: int, credentials: dict[str, Variables], folders: Sequence[str], work: bytes
+) -> None:
     from headrace.engine.pipeline.engine import Engine
     from headrace.kernels import reread_sources
 
     reread_sources()  # This process may have served a run from before an edit.
     sys.path += [folder for folder in folders if folder not in sys.path]
     try:
-        step, schedule, settings = pickle.loads(work)
+        step, *rest = pickle.loads(work)
     except Exception as error:
         raise InputError(
             f"The Dask worker on {socket.gethostname()} cannot load the workload. {blame(error)}\n"
             "Give the workers the same Python and packages as this process has."
         ) from error
     _await_folder(step.temporaries, step.folder.parent)
-    with _lock:
-        for other in [key for key, warm in _engines.items() if warm.engine.step.folder == step.folder]:
+    with _lock, ExitStack() as resources:
+        for other in [key for key, warm in _engines.items() if warm.folder == step.folder]:
             _stop(other)  # One run at a time holds a folder, so this one has ended.
+        resources.enter_context(using_credentials(credentials))
         try:
-            engine = Engine(step, schedule, _worker_device(device, rank), settings)
+            opened = _worker_device(device, rank)
+            engine = Engine(step, rest[0], opened, rest[1]) if rest else step.start(opened.label)
         except DeviceFaultError:
             _faulted.set()
             raise
-        _engines[name] = _WarmEngine(engine, time.monotonic())
+        resources.enter_context(closing(engine))
+        _engines[name] = _WarmEngine(engine, step.folder, resources.pop_all(), time.monotonic())
         allocator.pause_eager_trimming()
     threading.Thread(target=_stop_when_idle, args=(name,), name="headrace lease", daemon=True).start()
 
@@ -168,7 +186,7 @@ def _worker_device(device: str, rank: int) -> "Device":
 def _stop(name: str) -> None:
     with _lock:
         if warm := _engines.pop(name, None):
-            warm.engine.close()
+            warm.resources.close()
             if not _engines:
                 allocator.resume_eager_trimming()
 
@@ -195,7 +213,7 @@ def _await_folder(folder: Path, out: Path) -> None:
 def _unseen_path_error(path: str) -> InputError:
     return InputError(
         f"The Dask worker on {socket.gethostname()} cannot see {path}. Put the store and --out on a file "
-        "system that every worker has under the same path."
+        "system that every worker has under the same path. For an --out in a bucket, put HEADRACE_HOME there."
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
+from headrace.formats.sharing import key_of, shared
 from headrace.formats.trajectories.labels import Labels
 from headrace.formats.trajectories.layout import (
     ATOM_ATTRIBUTES,
@@ -119,7 +120,8 @@ class Topology:
     @cached_property
     def file(self) -> Universe:
         assert self.path
-        return open_universe(self.path, "topology")
+        path = self.path
+        return shared("topology parameters", lambda: path, lambda: open_universe(path, "topology"))
 
     @cached_property
     def bonds(self) -> NDArray[np.intp]:
@@ -149,26 +151,15 @@ class Topology:
         return universe
 
     def _stored_universe(self) -> Universe:
+        """Stores with the same atoms share it. Each array is read, so that it is checked and is in the identity."""
         count = self.trajectory.atom_count
-        stored = {}
-        for name in STORED_ATTRIBUTES:
-            values = self.per_atom(
-                name
-            )  # each is read, so that it is checked and belongs to the job's identity
-            if values is not None and name in _ALWAYS_NEEDED:
-                stored[name] = values
-        residues = stored.pop("resindices", np.zeros(count))
-        _, heads, residue_of = np.unique(residues, return_index=True, return_inverse=True)
-        segids = stored.pop("segids")[heads] if "segids" in stored else np.full(len(heads), "SYSTEM")
-        segments, segment_of = np.unique(segids, return_inverse=True)
-        with quiet():
-            universe = mdanalysis().Universe.empty(
-                count, len(heads), len(segments), atom_resindex=residue_of, residue_segindex=segment_of
-            )
-        universe.add_TopologyAttr("segids", segments.tolist())
-        for name, values in stored.items():
-            _add_attribute(universe, name, values)
-        return universe
+        found = {name: self.per_atom(name) for name in STORED_ATTRIBUTES}
+        stored = {name: values for name, values in found.items() if values is not None}
+        return shared(
+            "stored atoms",
+            lambda: (count, *stored, key_of(*stored.values(), self.bonds)),
+            lambda: _new_universe(count, {name: stored[name] for name in _ALWAYS_NEEDED if name in stored}),
+        )
 
     def _add_what_is_named(self, selection: str) -> None:
         """Give the universe the stored attributes that a selection may need."""
@@ -183,6 +174,21 @@ class Topology:
             values = self.per_atom(name) if named and not hasattr(universe.atoms, name) else None
             if values is not None:
                 _add_attribute(universe, name, values)
+
+
+def _new_universe(count: int, stored: dict[str, NDArray[Any]]) -> Universe:
+    residues = stored.pop("resindices", np.zeros(count))
+    _, heads, residue_of = np.unique(residues, return_index=True, return_inverse=True)
+    segids = stored.pop("segids")[heads] if "segids" in stored else np.full(len(heads), "SYSTEM")
+    segments, segment_of = np.unique(segids, return_inverse=True)
+    with quiet():
+        universe = mdanalysis().Universe.empty(
+            count, len(heads), len(segments), atom_resindex=residue_of, residue_segindex=segment_of
+        )
+    universe.add_TopologyAttr("segids", segments.tolist())
+    for name, values in stored.items():
+        _add_attribute(universe, name, values)
+    return universe
 
 
 def _add_attribute(universe: Universe, name: str, per_atom: NDArray[Any]) -> None:
