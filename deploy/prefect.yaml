@@ -18,6 +18,25 @@ deployments:
     work_pool:
       name: headrace
 
+  # Whatever delivers the data then says: prefect event emit headrace.data.arrived --resource-id demo
+  - name: arrivals
+    description: Brings one folder up to date whenever data have arrived.
+    entrypoint: headrace.flows.run_flow
+    parameters:
+      job: deploy/jobs/arrivals.toml
+    triggers:
+      - type: event
+        name: demo-data-arrived
+        expect: [headrace.data.arrived]
+        match:
+          prefect.resource.id: demo
+    # The run under way may have missed what has just arrived, so the new one waits, and is not dropped.
+    concurrency_limit:
+      limit: 1
+      collision_strategy: ENQUEUE
+    work_pool:
+      name: headrace
+
   - name: retune
     description: Tunes the nightly job again. Later runs on the same machine use the result.
     entrypoint: headrace.flows.tune_flow

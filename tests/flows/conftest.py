@@ -35,8 +35,8 @@ class Api:
     def latest_run(self):
         return self.call("POST", "/flow_runs/filter", sort="START_TIME_DESC", limit=1, flow_runs=_STARTED)[0]
 
-    def state(self, run):
-        return self.call("GET", f"/flow_runs/{run['id']}")["state_type"]
+    def state(self, run, field="state_type"):
+        return self.call("GET", f"/flow_runs/{run['id']}")[field]
 
     def tasks(self, run, count):
         """Each task's name and state, once `count` have ended: they are recorded a little after the flow."""
@@ -104,6 +104,7 @@ def api(tmp_path_factory):
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10,
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": 0.5,
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": 0.5,
+        "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": 1,
         # As in the recipes: a replayed cancellation would end the run's retry.
         "PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL": "PT0S",
     }

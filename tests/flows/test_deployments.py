@@ -1,14 +1,17 @@
 """`deploy/prefect.yaml`, applied to a real server and carried out by a real worker, as its header says."""
 
 import json
+import re
 import shutil
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
+import zarr
 
 import headrace
-from headrace.cli.demo_data import FRAME_BYTES, generate_trajectory
+from headrace.cli.demo_data import CHUNK_FRAMES, FRAME_BYTES, generate_trajectory
 from support import ROOT
 from support.commands import PARTS, PATIENCE_SECONDS, python, started, until
 
@@ -47,6 +50,18 @@ class Site:
         chosen = {"deployment_id": {"any_": [deployment["id"]]}, **filters}
         return until(lambda: self.api.call("POST", "/flow_runs/filter", flow_runs=chosen))[0]
 
+    def announce_data(self):
+        """Emit the event, and return the run that it starts."""
+        chosen = {"deployment_id": {"any_": [self.deployment("headrace-run/arrivals")["id"]]}}
+
+        def runs():
+            return {run["id"]: run for run in self.api.call("POST", "/flow_runs/filter", flow_runs=chosen)}
+
+        earlier = runs()
+        self.prefect("event", "emit", "headrace.data.arrived", "--resource-id", "demo")
+        (run,) = until(lambda: [run for key, run in runs().items() if key not in earlier])
+        return run
+
     def outcome(self, run):
         return until(lambda: (state := self.api.state(run)) in ENDED and state)
 
@@ -59,7 +74,7 @@ def site(api, tmp_path_factory):
         own.root / "headrace-demo/generated.zarr", 200 * FRAME_BYTES, lambda done, total: None
     )
     api.call("POST", "/work_pools/", name="headrace", type="process")
-    command = "-m", "prefect", "worker", "start", "--pool", "headrace", "--limit", "1"
+    command = "-m", "prefect", "worker", "start", "--pool", "headrace", "--limit", "2"
     with started(*command, log=own.root / "log", PREFECT_WORKER_QUERY_SECONDS=1, **own.environment):
         own.prefect("deploy", "--all", "--prefect-file", "deploy/prefect.yaml")
         own.bring_the_night_forward()  # The other tests run while it falls due.
@@ -103,6 +118,66 @@ def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
     (folder,) = (site.root / "headrace-demo/nightly").iterdir()
     assert folder.name.startswith(f"{site.due:%Y-%m-%dT%H%M%SZ}")
     assert len(headrace.Result.open(folder).table("rg")) == 200
+
+
+def arrivals_with(site, text):
+    (site.root / "deploy/jobs/arrivals.toml").write_text(text)
+
+
+@pytest.mark.slow
+def test_an_event_starts_two_successive_updates_of_one_folder(site):
+    store, out = site.root / "headrace-demo/growing.zarr", site.root / "headrace-demo/current"
+    shutil.copytree(site.root / "headrace-demo/generated.zarr", store)
+    shipped = (ROOT / "deploy/jobs/arrivals.toml").read_text()
+    arrivals_with(site, shipped.replace("generated", "growing") + f"part_size = {CHUNK_FRAMES * FRAME_BYTES}")
+    group = zarr.open_group(store)
+    for frames, parts_kept in ((200, 0), (240, 5), (280, 6)):
+        for name in ("positions", "time") if parts_kept else ():
+            group[name].append(group[name][-CHUNK_FRAMES:] * 1.25)
+        run = site.announce_data()
+        assert site.outcome(run) == "COMPLETED", site.api.log(run)
+        result = headrace.Result.open(out)
+        fresh = headrace.run("rmsd", store, site.root / f"fresh-{frames}", device="cpu")
+        assert len(result.table("rmsd")) == frames
+        assert result.table("rmsd").equals(fresh.table())
+
+        (completed,) = site.api.events(run, "headrace.run.")
+        assert (completed["event"], completed["payload"]["parts_resumed"]) == (
+            "headrace.run.completed",
+            parts_kept,
+        )
+        assert completed["resource"]["prefect.resource.name"] == "rmsd, rg on growing.zarr"
+        assert site.api.edges(run, 4) == {("plan", "stream"), ("stream", "gather"), ("gather", "report")}
+        assets = {
+            event["resource"]["prefect.resource.id"] for event in site.api.events(run, "prefect.asset.", 3)
+        }
+        assert assets == {f"file://{path}" for path in (store, out / "rmsd.parquet", out / "rg.parquet")}
+        log = "\n".join(line["message"] for line in site.api.whole_log(run))
+        assert re.search(rf"(?s)Device: .* of which {parts_kept} are already done.*B/s", log)
+
+
+@pytest.mark.slow
+def test_data_that_arrive_during_a_run_get_a_run_after_it(site, job):
+    keys = (
+        job.file.read_text().replace('"mine', f'"{job.folder}/mine').replace('"rows', f'"{job.folder}/rows')
+    )
+    arrivals_with(
+        site, "update = true\nbatch_size = 1\nprefetch = 0\n" + keys.replace('"out"', f'"{job.out}"')
+    )
+    job.gate.touch()
+    first = site.announce_data()
+    until(job.is_half_done)
+    zarr.open_array(job.store).append(job.values[:8] + 1)
+    job.values = np.concatenate([job.values, job.values[:8] + 1])
+    second = site.announce_data()
+    state = until(
+        lambda: (name := site.api.state(second, "state_name")) not in ("Scheduled", "Late") and name
+    )
+    assert state == "AwaitingConcurrencySlot"
+    job.gate.unlink()
+    assert (site.outcome(first), site.outcome(second)) == ("COMPLETED", "COMPLETED")
+    job.assert_right()
+    assert job.card()["parts_resumed"] == PARTS
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("deploy/*.sbatch")), ids=lambda path: path.name)
