@@ -15,9 +15,11 @@ import httpx
 from prefect import Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import StateDetails
 from prefect.context import TaskRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
+from prefect.states import Completed
 from prefect.utilities.engine import link_state_to_task_run_result
 
 from headrace.errors import HeadraceError
@@ -52,8 +54,9 @@ def pass_on(value: object) -> None:
     and would otherwise fan out from `plan`.
     """
     context = TaskRunContext.get()
-    if context and context.task_run.state:
-        link_state_to_task_run_result(context.task_run.state, value)
+    if context:  # Given the result of a task that is still running, the next would be drawn inside it.
+        details = StateDetails(task_run_id=context.task_run.id, flow_run_id=context.task_run.flow_run_id)
+        link_state_to_task_run_result(Completed(state_details=details), value)
 
 
 def hiding_secrets(fn: Callable[P, R]) -> Callable[P, R]:

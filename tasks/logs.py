@@ -10,7 +10,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogHandler
 
-from headrace.units import format_bytes, format_rate, format_seconds
+from headrace.units import format_rate
 from headrace.urls import redact
 
 _library_log = logging.getLogger("headrace")
@@ -68,20 +68,15 @@ def log_plan(card: Mapping[str, Any]) -> None:
     log_earlier_warnings(card["warnings"])
     hardware, settings = card["hardware"], card["settings"]
     _say(
-        f"Device: {hardware['device']} ({', '.join(hardware['devices'])}; {card['device_reason']}). "
+        f"Device: {', '.join(hardware['devices'])} ({hardware['device']}): {card['device_reason']}. "
         f"Workers: {settings['workers']}. "
         f"Parts: {card['parts_total']:,}, of which {card['parts_resumed']:,} are already done."
     )
 
 
 def log_outcome(card: Mapping[str, Any]) -> None:
-    if card["parts_resumed"] == card["parts_total"]:
-        _say("Every part was already done.")
-        return
-    _say(
-        f"Read {format_bytes(card['input_bytes'])} in {format_seconds(card['seconds'])}: "
-        f"{format_rate(card['bytes_per_second'])}. {card['verdict']}"
-    )
+    """The verdict gives the rate and what limited it. A run with nothing to do keeps the earlier run's."""
+    _say("Every part was already done." if card["parts_resumed"] == card["parts_total"] else card["verdict"])
 
 
 def log_sweep(card: Mapping[str, Any]) -> None:

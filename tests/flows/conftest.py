@@ -56,6 +56,7 @@ class Api:
         """The graph that the user interface draws, as pairs of tasks' names, once `count` tasks have ended."""
         self.tasks(run, count)
         nodes = dict(self.call("GET", f"/flow_runs/{run['id']}/graph-v2")["nodes"])
+        assert not any(node["encapsulating"] for node in nodes.values()), "a task is drawn inside another"
         names = {key: node["label"].rpartition("-")[0] for key, node in nodes.items()}
         return {
             (names[parent["id"]], names[key]) for key, node in nodes.items() for parent in node["parents"]

@@ -12,6 +12,7 @@ from headrace.errors import InputError, WorkloadError
 from headrace.flows import server as servers
 from headrace.tasks.declaring import task
 from headrace.tasks.naming import asset_key, common_folder, run_name
+from headrace.units import format_rate
 from support.commands import PARTS, PATIENCE_SECONDS
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE_SECONDS)
@@ -38,9 +39,8 @@ def test_a_run_is_named_chained_logged_and_announced(server, job, monkeypatch):
     lines = server.whole_log(run)
     assert warnings_of(lines) == ["Mind [bold]this[/bold]."]
     text = "\n".join(line["message"] for line in lines)
-    assert f"Device: {card['hardware']['device']} (cpu; asked for)" in text
-    assert "Read 32 KiB in" in text
-    assert "B/s" in text
+    assert f"Device: cpu ({card['hardware']['device']}): asked for." in text
+    assert f"at {format_rate(card['bytes_per_second'])}." in text
 
     (completed,) = server.events(run, "headrace.run.")
     assert (completed["event"], completed["resource"]["prefect.resource.id"]) == (
