@@ -13,6 +13,8 @@ from prefect.logging.handlers import APILogHandler
 from headrace.units import format_rate
 from headrace.urls import redact
 
+_MOST_CHANGES = 5
+
 _library_log = logging.getLogger("headrace")
 _server_log = APILogHandler()
 
@@ -72,6 +74,10 @@ def log_plan(card: Mapping[str, Any]) -> None:
         f"Workers: {settings['workers']}. "
         f"Parts: {card['parts_total']:,}, of which {card['parts_resumed']:,} are already done."
     )
+    update = card.get("update")
+    if update and card["status"] != "complete":
+        changes = " ".join(update["changes"][:_MOST_CHANGES])
+        _say(f"The update computes {update['recomputed_share']:.1%} of the job. {changes}")
 
 
 def log_outcome(card: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ import zarr
 import headrace
 from headrace.cli.demo_data import CHUNK_FRAMES, FRAME_BYTES, generate_trajectory
 from support import ROOT
-from support.commands import PARTS, PATIENCE_SECONDS, python, started, until
+from support.commands import PARTS, PATIENCE_SECONDS, ROWS, python, started, until
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE_SECONDS)
 
@@ -120,6 +120,15 @@ def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
     assert len(headrace.Result.open(folder).table("rg")) == 200
 
 
+def grow(job):
+    """By one part. The chunks are there before the shape says so, as a writer should have it."""
+    job.values = np.concatenate([job.values, job.values[:8] + 1])
+    grown = job.folder / "grown.zarr"
+    zarr.create_array(grown, data=job.values, chunks=(1, 64), dimension_names=("row", "column"))
+    for name in [*(f"c/{row}" for row in range(ROWS, len(job.values))), "zarr.json"]:
+        (grown / name).rename(job.store / name)
+
+
 def arrivals_with(site, text):
     (site.root / "deploy/jobs/arrivals.toml").write_text(text)
 
@@ -154,6 +163,7 @@ def test_an_event_starts_two_successive_updates_of_one_folder(site):
         assert assets == {f"file://{path}" for path in (store, out / "rmsd.parquet", out / "rg.parquet")}
         log = "\n".join(line["message"] for line in site.api.whole_log(run))
         assert re.search(rf"(?s)Device: .* of which {parts_kept} are already done.*B/s", log)
+        assert not parts_kept or f"The update computes {CHUNK_FRAMES / frames:.1%} of the job" in log
 
 
 @pytest.mark.slow
@@ -167,8 +177,7 @@ def test_data_that_arrive_during_a_run_get_a_run_after_it(site, job):
     job.gate.touch()
     first = site.announce_data()
     until(job.is_half_done)
-    zarr.open_array(job.store).append(job.values[:8] + 1)
-    job.values = np.concatenate([job.values, job.values[:8] + 1])
+    grow(job)
     second = site.announce_data()
     state = until(
         lambda: (name := site.api.state(second, "state_name")) not in ("Scheduled", "Late") and name
@@ -178,6 +187,22 @@ def test_data_that_arrive_during_a_run_get_a_run_after_it(site, job):
     assert (site.outcome(first), site.outcome(second)) == ("COMPLETED", "COMPLETED")
     job.assert_right()
     assert job.card()["parts_resumed"] == PARTS
+
+
+@pytest.mark.slow
+def test_scheduled_runs_with_update_keep_one_folder(api, job, tmp_path):
+    flags = "--cron", "* * * * * */5", "--name", "updating", "--update", "--prefetch", "1"
+    login = {"PREFECT_API_URL": api.url, "PREFECT_API_AUTH_STRING": api.login}
+    command = "-m", "headrace", "serve", job.file, *flags
+    with started(*command, log=tmp_path / "log", PREFECT_RUNNER_POLL_FREQUENCY=1, **login) as process:
+        until((job.out / "report.html").exists, process)
+        grow(job)
+        until(lambda: job.card().get("parts_total") == PARTS + 1, process)
+        process.terminate()
+        process.wait(PATIENCE_SECONDS)
+    job.assert_right()
+    assert job.card()["settings"]["prefetch"] == 1
+    assert not list(job.out.glob("*/run.json"))
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("deploy/*.sbatch")), ids=lambda path: path.name)

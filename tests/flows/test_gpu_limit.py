@@ -13,7 +13,7 @@ from support.commands import PATIENCE_SECONDS, JobFolder, until
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE_SECONDS)
 
-WAITING = "Another run or sweep is using test:0"
+WAITING = "Another run or sweep is using"
 
 
 @pytest.fixture
@@ -26,13 +26,16 @@ def taken():
 
 
 @pytest.mark.slow
-def test_a_run_waits_for_the_device_and_goes_on_when_its_holder_is_killed(server, job, tmp_path, caplog):
+@pytest.mark.parametrize("device", ["test", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_run_waits_for_the_device_and_goes_on_when_its_holder_is_killed(
+    server, job, tmp_path, caplog, device
+):
     other = JobFolder(tmp_path / "other")
     login = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.login}
     waiting = threading.Thread(
-        target=contextvars.copy_context().run, args=[lambda: flows.run_flow(job.file, device="test")]
+        target=contextvars.copy_context().run, args=[lambda: flows.run_flow(job.file, device=device)]
     )
-    with other.half_done("--device", "test", log=tmp_path / "log", **login) as holder:
+    with other.half_done("--device", device, log=tmp_path / "log", **login) as holder:
         waiting.start()
         until(lambda: WAITING in caplog.text or not waiting.is_alive())
         waiting.join(1)
