@@ -89,6 +89,10 @@ def test_replicas_give_what_each_gives_alone_and_their_topology_is_parsed_once(
             assert rows == alone.table(workload).to_pylist()
     again = headrace.run("rmsd,rg,rmsf", tmp_path / "md", out, each=True, **job)
     assert done_again(again.card) == []
+    solvated(tmp_path / "md/rep1", frame_count=9, seed=1)
+    updated = headrace.run("rmsd,rg,rmsf", tmp_path / "md", out, each=True, update=True, **job)
+    assert done_again(updated.card) == ["rep1/md.xtc"]
+    assert len(updated.table("rg")) == 5 + 9 + 7
 
 
 def test_arrays_go_to_a_folder_for_each_store(data, out):
@@ -271,3 +275,11 @@ def test_the_command_names_a_failed_store_and_exits_with_1(data, out):
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "1 of 3 stores failed: b.zarr" in done.stderr
     assert json.loads((out / "run.json").read_text())["command"].endswith("--each")
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_a_tiny_size(capsys):
+    from benchmarks import many_stores
+
+    many_stores.main(["--stores", "2", "--lengths", "1", "--ways", "direct", "--repeats", "1"])
+    assert "2 x 98 frames, direct: each" in capsys.readouterr().out

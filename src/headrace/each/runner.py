@@ -4,6 +4,7 @@ A small store spends longer in planning and in writing its files than on the dev
 at once: one is planned while another streams and a third is gathered.
 """
 
+import json
 import os
 import socket
 import threading
@@ -27,9 +28,12 @@ from headrace.engine.metrics.summary import WorkerMetrics
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Planned, Prepared, prepare
+from headrace.engine.resume.basis import Basis
+from headrace.engine.resume.folder import CARD
 from headrace.errors import DeviceFaultError, HeadraceError, InputError, blame
 from headrace.job import Job
 from headrace.settings import Settings
+from headrace.storage.writing.durable import write_text
 from headrace.urls import redact
 
 STORES_AT_ONCE = 3
@@ -196,6 +200,18 @@ class _BriefAttempt(Attempt):
         card = describe_job(self.prepared, self._schedules, self._facts)
         brief = {key: card[key] for key in _SHORT_CARD}
         return self._save(brief | {"status": status, "parts_resumed": self._resumed})
+
+    def _save(self, card: Card) -> Card:
+        write_text(
+            self.output.out / CARD, json.dumps(card)
+        )  # Without the slow indenting of a card for people.
+        self.card = card
+        return card
+
+    def _bases(self) -> dict[str, Basis]:
+        """They tell an update which parts to keep, and of a single part it can keep none."""
+        is_small = all(step.layout.grid.parts_total == 1 for step in self._steps)
+        return {} if is_small else super()._bases()
 
 
 class _StoreWorkers(Workers):

@@ -45,6 +45,10 @@ def sharing() -> Iterator[None]:
         _memory.reset(token)
 
 
+def is_sharing() -> bool:
+    return _memory.get() is not None
+
+
 def shared(topic: str, key: Callable[[], Hashable], make: Callable[[], Value]) -> Value:
     """What `make` gives, or gave for an equal key. The key must hold all that the value depends on."""
     memory = _memory.get()

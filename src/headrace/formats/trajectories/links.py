@@ -43,6 +43,8 @@ def guess_links(
     # Some of a polymer's atoms, as a selection leaves them, may have bonds and still fall into pieces.
     unsettled = unbonded(labels.atom_count, bonds) | labels.in_polymer
     wanted = apart & (unsettled[:-1] | unsettled[1:])
+    if not wanted.any():
+        return np.empty((0, 2), np.intp)
     width = periodic.widths(box).min()
     steps = np.nan_to_num(periodic.shortest(np.diff(positions, axis=0), box), nan=width)
     short = np.linalg.norm(steps, axis=1) < min(_LONGEST_LINK_ANGSTROMS, _LONGEST_LINK_WIDTHS * width)

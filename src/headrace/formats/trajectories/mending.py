@@ -91,7 +91,10 @@ class Mender:
         self.guessed_links = guess_links(labels, bonds, first, box)
         self.links = np.concatenate([bonds, self.guessed_links])
         self.molecule = periodic.molecules(labels.atom_count, self.links)
-        self._solutes = find_solutes(labels, self.molecule)
+        molecule = self.molecule
+        self._solutes = shared(
+            "solutes", lambda: (labels, key_of(molecule)), lambda: find_solutes(labels, molecule)
+        )
 
     def mend(self, positions: NDArray[Any], box: Floats) -> Mended:
         """Change a frame in place."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.sharing import key_of, shared
+
 Floats = NDArray[np.float64]
 
 
@@ -61,6 +63,10 @@ def crossings(steps: NDArray[Any], box: Floats) -> Crossings:
 
 def molecules(atom_count: int, bonds: NDArray[Any]) -> NDArray[np.intp]:
     """For each atom, the lowest atom that it is bonded to, directly or through others."""
+    return shared("molecules", lambda: (atom_count, key_of(bonds)), lambda: _molecules(atom_count, bonds))
+
+
+def _molecules(atom_count: int, bonds: NDArray[Any]) -> NDArray[np.intp]:
     lowest = np.arange(atom_count)
     while True:
         ends = lowest[bonds]

@@ -1,5 +1,7 @@
 """What a topology says of the atoms, parsed once, and the arrays that a source makes of it."""
 
+import json
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.sharing import shared
+from headrace.formats.sharing import Value, shared
 from headrace.formats.trajectories.files import warn_of_unused_frames
 from headrace.formats.trajectories.labels import Labels
 from headrace.formats.trajectories.layout import GUESSED, ORIGINS, STORED_ATTRIBUTES
@@ -43,7 +45,7 @@ class Atoms:
 
     @cached_property
     def labels(self) -> Labels:
-        return Labels(self.count, self._known.get)
+        return self._shared("labels", lambda: Labels(self.count, self._known.get))
 
     @property
     def bonds(self) -> NDArray[np.intp]:
@@ -62,6 +64,12 @@ class Atoms:
     @cached_property
     def bonds_to_hydrogen(self) -> NDArray[np.intp]:
         """A coarse-grained model has none."""
+        return self._shared("bonds to hydrogen", self._find_bonds_to_hydrogen)
+
+    def _shared(self, topic: str, make: Callable[[], Value]) -> Value:
+        return shared(topic, lambda: json.dumps(self.key), make)
+
+    def _find_bonds_to_hydrogen(self) -> NDArray[np.intp]:
         masses = self._known.get("masses")
         if masses is None or "names" not in self._known:
             return self.bonds[:0]

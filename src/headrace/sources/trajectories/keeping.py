@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
-from headrace.formats.sharing import shared
+from headrace.formats.sharing import is_sharing, shared
 
 _VERSION = 1
 """Raised whenever the same files would give other contents, so that nothing that was kept is used."""
+_QUICK_WHEN_SHARING = ("bonds", "mending")
+"""These are slow only for what rests on the atoms. Where stores share that, the rest costs less than keeping it."""
 _FILE, _FACTS = "kept.npz", "facts"
 
 Keep = Callable[[str, Any, Callable[[Path], None]], Path]
@@ -33,6 +35,9 @@ class Kept(NamedTuple):
 def kept(keep: Keep, topic: str, key: Any, make: Callable[[Path], tuple[Arrays, Facts]]) -> Kept:
     """What `make` gave for this key, in this or an earlier command. It may put more files in its folder."""
 
+    if topic in _QUICK_WHEN_SHARING and is_sharing():
+        arrays, facts = make(Path())
+        return Kept(arrays, facts, Path())
     return shared(topic, lambda: (keep, json.dumps(key)), lambda: _load_or_make(keep, topic, key, make))
 
 
