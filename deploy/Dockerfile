@@ -3,7 +3,7 @@
 FROM python:3.12-slim
 
 # cuda12 for drivers older than 580, and for cards below compute capability 7.5, such as the V100.
-ARG EXTRAS=cuda13,molecular,geo
+ARG EXTRAS=cuda13,molecular,geo,models
 
 # rasterio's wheel links against the system's expat.
 RUN apt-get update \

@@ -1,6 +1,7 @@
 """Whether a scheduled run gets a folder of its own, and where that is."""
 
 from headrace.jobfile import Spec
+from headrace.storage.objects.locations import child
 
 
 def updates(spec: Spec) -> bool:
@@ -9,7 +10,5 @@ def updates(spec: Spec) -> bool:
 
 
 def inside(spec: Spec, name: str) -> Spec:
-    """The job, writing into the folder `name` inside its `out`. That may be a URL, with a query."""
-    out = str(spec["out"])
-    base, mark, query = out.partition("?") if "://" in out else (out, "", "")
-    return spec | {"out": f"{base.rstrip('/')}/{name}{mark}{query}"}
+    """The job, writing into the folder `name` inside its `out`. That may be a URL."""
+    return spec | {"out": child(spec["out"], name).reveal()}

@@ -32,7 +32,7 @@ def run_flow(
         workload: A name, several names, or the path of a job file.
         store: A Zarr store, a file, a list of files, a folder or a glob, as paths or URLs; or an xarray or
             zarr object.
-        out: The folder for the results; by default one such as `results/md-rmsd`.
+        out: The folder for the results, or a URL in a bucket; by default one such as `results/md-rmsd`.
         params: The workloads' parameters.
         source: How to read the files, such as the topology of a trajectory.
         job: A job file. The other arguments override it.

@@ -9,6 +9,7 @@ from prefect.context import AssetContext, FlowRunContext
 from prefect.events import emit_event
 
 from headrace.job import Job
+from headrace.storage.objects.locations import child
 from headrace.tasks.naming import asset_key, common_folder, run_name, short_name, workload_names
 from headrace.urls import redact
 
@@ -67,16 +68,24 @@ def _emit(event: str, job: Job | None, payload: dict[str, Any]) -> None:
         emit_event(event, {"prefect.resource.id": "headrace.job"}, payload=payload)
         return
     resource = {
-        "prefect.resource.id": asset_key(job.out),
+        "prefect.resource.id": asset_key(job.destination),
         "prefect.resource.name": run_name(job.workloads, job.store),
         "headrace.workload": workload_names(job.workloads),
     }
     related = [AssetContext.asset_as_related(asset) for asset in _assets(_inputs(job))]
-    emit_event(event, resource, related=related, payload=payload | {"out": redact(str(job.out))})
+    emit_event(event, resource, related=related, payload=payload | {"out": str(job.destination)})
 
 
 def _results(job: Job, card: Mapping[str, Any]) -> list[str]:
-    return [f"{job.out}/{name}" for workload in card["workloads"] for name in workload["results"]]
+    """With `each`, a table is joined over the stores, and arrays lie in a folder for each store."""
+    names = []
+    for workload in card["workloads"]:
+        for name in workload["results"]:
+            if "stores" in card and name.endswith(".zarr"):
+                names += [f"{store['folder']}/{name}" for store in card["stores"]]
+            else:
+                names.append(name)
+    return [str(child(job.bucket or str(job.out), name)) for name in names]
 
 
 def _inputs(job: Job) -> Sequence[str]:

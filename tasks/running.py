@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.run import RunRequest, open_run
 from headrace.engine.executors.choose import Dispatch
 from headrace.errors import InputError
 from headrace.jobfile import Spec
+from headrace.storage.objects.locations import child
 from headrace.tasks.artifacts import publish_run
 from headrace.tasks.declaring import pass_on, progress_of, task
 from headrace.tasks.events import announce_completion, announcing_failure, record_results
@@ -23,7 +23,8 @@ class _OpenRun:
     """A run that holds its folder until `stack` closes."""
 
     def __init__(self, request: RunRequest, stack: ExitStack) -> None:
-        self.out, self.price_per_hour = str(request.job.out), request.options.price_per_hour
+        self.out = request.job.bucket or str(request.job.out)
+        self.price_per_hour = request.options.price_per_hour
         self.job, self.stack = request.job, stack
         self.client: PartClient | None = None
         dispatch = Dispatch(self._connect, preload=("headrace.tasks.client",))
@@ -52,7 +53,7 @@ def opened(job: Spec | RunRequest) -> Iterator[str]:
         job: What `job_spec` returned.
 
     Yields:
-        The output folder, for `stream`, `gather` and `report`.
+        The output folder or its URL, for `stream`, `gather` and `report`.
 
     Raises:
         InputError: The job is refused, or another run is using the folder.
@@ -73,13 +74,13 @@ def opened(job: Spec | RunRequest) -> Iterator[str]:
         def plan() -> str:
             """Open the store, refuse what cannot work, and claim the output folder."""
             held = _OpenRun(request, stack)
-            _open_runs[held.out] = held
-            stack.callback(_open_runs.pop, held.out)
+            _open_runs[str(held.out)] = held
+            stack.callback(_open_runs.pop, str(held.out))
             log_plan(held.run.card)
             return held.out
 
         out = plan(wait_for=[job])
-        run = _open_runs[out].run
+        run = _open_runs[str(out)].run
         yield out
     if run.card["status"] == "complete":  # Only now is the folder free for whatever the event starts.
         announce_completion(request.job, run.card)
@@ -145,7 +146,7 @@ def report(out: str) -> str:
         out: The folder that `opened` yielded.
 
     Returns:
-        The path of `report.html`.
+        The path or URL of `report.html`.
 
     Raises:
         InputError: It was called outside the block of `opened`.
@@ -155,8 +156,8 @@ def report(out: str) -> str:
     """
     held = _held(out)
     held.run.report(held.price_per_hour)
-    publish_run(out, held.run.card, held.price_per_hour)
-    return str(Path(out, "report.html"))
+    publish_run(held.out, held.run.card, held.price_per_hour)
+    return str(child(held.out, "report.html"))
 
 
 def _held(out: str) -> _OpenRun:
