@@ -26,7 +26,7 @@ WORKLOADS = ("rmsd", "rg")
 
 
 def make_sample(folder):
-    """Gives the bytes of an XTC file, and its topology."""
+    """Gives the bytes of an XTC file, and the flags that name its topology."""
     import MDAnalysis
     from MDAnalysisTests.datafiles import DCD, PSF
 
@@ -36,7 +36,7 @@ def make_sample(folder):
             for frame in universe.trajectory:
                 frame.dimensions = [120, 120, 120, 90, 90, 90]
                 writer.write(universe.atoms)
-    return (folder / "sample.xtc").read_bytes(), PSF
+    return (folder / "sample.xtc").read_bytes(), ["--topology", PSF]
 
 
 def make_replicas(folder, content, count):
@@ -95,18 +95,14 @@ def main(arguments=None):
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
-        "--sample", type=Path, nargs=2, metavar=("XTC", "TOPOLOGY"), help="98 frames of your own"
+        "--sample", type=Path, help="an XTC file of 98 frames, which is read without a topology"
     )
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        content, topology = (
-            (options.sample[0].read_bytes(), options.sample[1]) if options.sample else make_sample(folder)
-        )
+        content, source = (options.sample.read_bytes(), []) if options.sample else make_sample(folder)
         for way in options.ways:
-            flags = ["--topology", str(topology), "--device", options.device] + ["--direct"] * (
-                way == "direct"
-            )
+            flags = [*source, "--device", options.device, *["--direct"] * (way == "direct")]
             # The first command after an install compiles kernels and creates Prefect's database.
             timed([make_replicas(folder / "md", content, 1), *flags], folder / "first", folder / "home")
             for length in options.lengths:
