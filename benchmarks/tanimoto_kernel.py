@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from headrace.outputs import TopK, start
-from headrace.workloads.molecular.fingerprints.best_cpu import best_rows, padded
-from headrace.workloads.molecular.fingerprints.best_cuda import QUAD_BYTES, CudaSearch
+from headrace.workloads.molecular.fingerprints.best_cuda import CudaSearch
+from headrace.workloads.molecular.fingerprints.search_cpu import best_rows
+from headrace.workloads.molecular.fingerprints.sets import QUAD_BYTES, padded
 
 K = 10
 DENSITY = 0.023

@@ -1,35 +1,25 @@
-"""headrace run examples/native_contacts.py:Contacts protein.zarr --out contacts -p cutoff=8"""
+"""headrace run examples/native_contacts.py:Contacts md.xtc --topology md.tpr --out q -p 'select=name CA'"""
 
-from scipy.spatial import KDTree
+import numpy as np
 
-from headrace import Chart, Input, InputError, Plan, Rows, Workload
+from headrace import InputError, Rows
+from headrace.molecular import Frames, Selection, System, TrajectoryWorkload
 
 
-class Contacts(Workload):
+class Contacts(TrajectoryWorkload):
     """The share of the first frame's contacts that each frame keeps."""
 
+    select: Selection = None
     cutoff: float = 8.0
-    """Atoms within this distance, in the store's unit of length, are in contact."""
 
     def plan(self, source):
-        positions = source.variable("positions").named("frame", "atom", "xyz")
-        pairs = KDTree(source.read(positions, 0)).query_pairs(self.cutoff, output_type="ndarray").astype("i4")
-        pairs = pairs[pairs[:, 1] - pairs[:, 0] >= 4]
-        if not len(pairs):
-            raise InputError(f"No atoms lie within {self.cutoff} of each other. Raise the cutoff.")
-        return Plan(
-            inputs={"xyz": Input(positions)},
-            split=("frame",),
-            outputs={"q": Rows()},
-            constants={"pairs": pairs},
-            labels={"frame": range(positions.shape[0])},
-            chart=Chart("frame", "q", "Frame", "Native contacts kept"),
-            compute_scratch=12,
-        )
+        system = System(self, source)
+        atoms = system.select(self.select)
+        near = system.frame(0).neighbours(self.cutoff, atoms)
+        pairs = atoms[np.stack([near.first, near.second])][:, near.second - near.first >= 4]
+        if not pairs.size:
+            raise InputError(f"No atoms lie within {self.cutoff} Å of each other. Raise the cutoff.")
+        return system.plan({"q": Rows()}, constants={"pairs": pairs}, frame_scratch_bytes=9 * pairs.shape[1])
 
     def compute(self, batch):
-        xyz, pairs, kept = batch["xyz"], batch.constants["pairs"], 0
-        for start in range(0, len(pairs), xyz.shape[1]):  # in blocks, so memory grows only with the atoms
-            a, b = (xyz[:, atoms].astype(float) for atoms in pairs[start : start + xyz.shape[1]].T)
-            kept += (((a - b) ** 2).sum(axis=2) <= self.cutoff**2).sum(axis=1)
-        return {"q": kept / len(pairs)}
+        return {"q": (Frames.of(batch).distances(*batch.constants["pairs"]) < self.cutoff).mean(axis=1)}

@@ -13,9 +13,10 @@ import pytest
 import xarray as xr
 
 import headrace
+import headrace.molecular
 import headrace.testing
 from headrace.workloads import BUILT_IN
-from support import fingerprints, trajectories
+from support import fingerprints, molecules, trajectories
 from support.rasters import after, noise, scene
 
 IMPORTERS = [f"headrace.importers.{kind}:import_{kind}" for kind in ("molecules", "raster", "trajectory")]
@@ -26,7 +27,9 @@ EXPORTED = [
         if not getattr(headrace, name).__module__.startswith("headrace.api")
     ),
     *(f"headrace.testing:{name}" for name in headrace.testing.__all__),
+    *(f"headrace.molecular:{name}" for name in ("Frames", "Pairs", "System", "TrajectoryWorkload")),
     "headrace.outputs:Reduction",
+    "headrace.workload:Room",
     "headrace.workload:BlockTable",
 ]
 PUBLIC = [*EXPORTED, *BUILT_IN.values(), *IMPORTERS]
@@ -73,6 +76,7 @@ def stores(tmp_path_factory):
     folder, dims = tmp_path_factory.mktemp("examples"), ("time", "y", "x")
     boxes = np.broadcast_to(np.eye(3, dtype=np.float32) * 40, (9, 3, 3))
     trajectories.write_store(folder / "md.zarr", trajectories.tumbling(9, 30), box=boxes, masses=np.ones(30))
+    molecules.Peptide(frames=2, waters=0).write(folder / "peptide.zarr")
     fingerprints.write_store(folder / "library.zarr", fingerprints.random_fingerprints(50))
     fingerprints.write_store(folder / "queries.zarr", fingerprints.random_fingerprints(2, seed=1))
     values, months = noise((12, 6, 7)) + 5, {"time": after(15 + 30 * np.arange(12))}

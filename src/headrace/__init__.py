@@ -71,7 +71,7 @@ _HOMES = {
     "verify": "api.verify",
 }
 __all__ = list(_HOMES)
-_PUBLIC_MODULES = ("errors", "flows", "importers", "report", "tasks", "testing")
+_PUBLIC_MODULES = ("errors", "flows", "importers", "molecular", "report", "tasks", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -167,7 +167,7 @@ class ByKey(Reduction):
 
     def merge_all(self, partials: Sequence[Partial]) -> Partial:
         """What merging them one after another gives, but each touches only its keys. Needs `merges_in_place`."""
-        keys = np.unique(np.concatenate([partial[0] for partial in partials]))
+        keys = _distinct(np.concatenate([partial[0] for partial in partials]))
         merged = self._identities(partials, len(keys))
         seen = np.zeros(len(keys), bool)
         for partial in partials:
@@ -208,6 +208,16 @@ class ByKey(Reduction):
             wide[places] = values
             spread.append(wide)
         return tuple(spread)
+
+
+def _distinct(keys: NDArray[Any]) -> NDArray[Any]:
+    """As `numpy.unique`, which hashes integers. Sorting runs that are already in order is many times quicker."""
+    if keys.dtype.kind not in "iu":
+        return np.unique(keys)
+    keys = np.sort(keys, axis=None, kind="stable")
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first]
 
 
 class TopK(Reduction):

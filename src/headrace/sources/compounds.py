@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zarr
@@ -15,7 +16,7 @@ import zarr
 from headrace.errors import InputError, require
 from headrace.formats.compounds.columns import Columns
 from headrace.formats.compounds.fingerprints import KIND_ATTRIBUTE, Kind
-from headrace.formats.compounds.library import FINGERPRINTS, IDS, Library
+from headrace.formats.compounds.library import FINGERPRINTS, IDS, SMILES, Library
 from headrace.formats.compounds.records import Converted, Findings
 from headrace.sources.options import CompoundOptions
 from headrace.sources.rejections import RejectedList
@@ -33,11 +34,11 @@ from headrace.urls import is_url
 CHUNK_BYTES = 1 * MiB
 SHARD_CHUNKS = 32
 MOST_SHARD_ROWS = 1 << 18
-"""A shard's ids wait in memory, which for narrow fingerprints is the larger cost."""
+"""A shard's ids and SMILES wait in memory, which for narrow fingerprints is the larger cost."""
 ID_CHUNK_ROWS = 512
 """A search reads a chunk of ids for each hit, so these are small."""
-_VERSION = 1
-"""Raised whenever the same files would give other fingerprints, so that none that were kept is used."""
+_VERSION = 2
+"""Raised whenever the same files would give another store, so that none that were kept is used."""
 _NAMED_REJECTIONS = 3
 
 
@@ -108,7 +109,7 @@ class LibraryWriter:
     def __init__(self, folder: Path, kind: Kind, computed: bool) -> None:
         chunk_rows = 1 << ((CHUNK_BYTES // kind.row_bytes).bit_length() - 1)
         self.rows, self._shard_rows = 0, max(chunk_rows, min(SHARD_CHUNKS * chunk_rows, MOST_SHARD_ROWS))
-        self._packed, self._names = bytearray(), list[str]()
+        self._packed, self._names, self._structures = bytearray(), list[str](), list[str]()
         made_by = {"rdkit": require("rdkit", "molecular").__version__} if computed else {}
         self._group = zarr.create_group(folder)
         self._fingerprints = self._group.create_array(
@@ -121,8 +122,12 @@ class LibraryWriter:
             dimension_names=("compound", "byte"),
             attributes={KIND_ATTRIBUTE: kind.record(), "bit_order": "little", "coordinates": IDS, **made_by},
         )
-        self._ids = self._group.create_array(
-            IDS,
+        self._ids = self._create_texts(IDS)
+        self._smiles = self._create_texts(SMILES) if computed else None
+
+    def _create_texts(self, name: str) -> "zarr.Array[Any]":
+        return self._group.create_array(
+            name,
             shape=(0,),
             dtype=str,
             chunks=(min(ID_CHUNK_ROWS, self._shard_rows),),
@@ -134,6 +139,7 @@ class LibraryWriter:
     def add(self, converted: Converted) -> None:
         self._packed += converted.fingerprints.tobytes()
         self._names += converted.ids
+        self._structures += converted.smiles
         while len(self._names) >= self._shard_rows:
             self._write(self._shard_rows)
 
@@ -155,5 +161,7 @@ class LibraryWriter:
             np.frombuffer(self._packed[: count * row_bytes], np.uint8).reshape(count, -1)
         )
         self._ids.append(np.array(self._names[:count], np.dtypes.StringDType()))
-        del self._packed[: count * row_bytes], self._names[:count]
+        if self._smiles is not None:
+            self._smiles.append(np.array(self._structures[:count], np.dtypes.StringDType()))
+        del self._packed[: count * row_bytes], self._names[:count], self._structures[:count]
         self.rows += count

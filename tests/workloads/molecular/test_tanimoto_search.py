@@ -6,8 +6,9 @@ import pytest
 from benchmarks import tanimoto_kernel
 from headrace.kernels import CudaSource
 from headrace.outputs import TopK, start
-from headrace.workloads.molecular.fingerprints.best_cpu import best_rows, padded
-from headrace.workloads.molecular.fingerprints.best_cuda import QUAD_BYTES, SOURCE, CudaSearch, key_bits
+from headrace.workloads.molecular.fingerprints.best_cuda import SOURCE, CudaSearch, key_bits
+from headrace.workloads.molecular.fingerprints.search_cpu import best_rows
+from headrace.workloads.molecular.fingerprints.sets import QUAD_BYTES, padded
 from support.fingerprints import all_scores, random_fingerprints
 from support.nvrtc import compile_cuda
 

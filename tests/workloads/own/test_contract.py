@@ -7,7 +7,7 @@ from scipy.spatial.distance import pdist
 import headrace
 from headrace.testing import ContractError, check_workload
 from headrace.workloads import BUILT_IN
-from support import ROOT, fingerprints, trajectories
+from support import ROOT, fingerprints, molecules, trajectories
 from support.rasters import after, cube, noise, scene
 
 PARAMS = {
@@ -20,7 +20,11 @@ PARAMS = {
     "focal": {"variable": "v", "window": [5, 3]},
     "zonal": {"variable": "v", "zones": "zones"},
     "rdf": {"r_max": 20, "bins": 10},
+    "distances": {"pairs": {"ends": [[0], [39]]}},
+    "butina": {"cutoff": 0.75},
+    **{name: {"select": "all"} for name in ("pca", "rmsd_matrix", "cluster")},
 }
+NEED_A_TOPOLOGY = ("hbonds", "contacts", "dihedrals", "sasa")
 
 
 @pytest.fixture
@@ -46,13 +50,18 @@ def test_every_built_in_workload_passes(name, request, tmp_path, device):
         forest = pytest.importorskip("sklearn.ensemble").ExtraTreesClassifier(3)
         params = {"model": forest.fit(noise((50, 2)), np.arange(50) % 3), "features": ["v", "w"]}
     if name == "tanimoto":
-        store, params = tmp_path / "library.zarr", {"queries": tmp_path / "queries.npy"}
-        fingerprints.write_store(store, fingerprints.random_fingerprints(100, 256))
+        params = {"queries": tmp_path / "queries.npy"}
         np.save(params["queries"], fingerprints.random_fingerprints(3, 256, seed=1))
+    if name in ("tanimoto", "butina"):
+        store = fingerprints.write_store(
+            tmp_path / "library.zarr", fingerprints.random_fingerprints(100, 256)
+        )
+    elif name in NEED_A_TOPOLOGY:
+        store, params = molecules.Peptide(waters=0).write(tmp_path / "md.zarr"), {"select": "all"}
     else:
         store = request.getfixturevalue("trajectory" if "molecular" in BUILT_IN[name] else "rasters")
     checks = check_workload(name, store, params, device=device)
-    assert len(checks) == (2 + (device == "cuda")) * (1 if name == "tanimoto" else 2)
+    assert len(checks) == (2 + (device == "cuda")) * (1 if name in ("tanimoto", "butina") else 2)
 
 
 @headrace.over_tiles

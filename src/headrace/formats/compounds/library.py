@@ -26,7 +26,7 @@ _Task = tuple[Path, int, list[Record], Notation]
 """A file, the bytes of all files that had been read by the end of these records, the records and their notation."""
 
 
-FINGERPRINTS, IDS = "fingerprints", "ids"
+FINGERPRINTS, IDS, SMILES = "fingerprints", "ids", "smiles"
 """The arrays of a fingerprint store."""
 
 

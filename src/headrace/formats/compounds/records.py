@@ -58,6 +58,8 @@ class Rejection(NamedTuple):
 class Converted:
     fingerprints: NDArray[np.uint8]
     ids: list[str]
+    smiles: list[str]
+    """As the file wrote them, or as RDKit writes a mol block's molecule. They are empty for FPS."""
     rejections: list[Rejection]
 
 
@@ -67,7 +69,7 @@ class _UnusableError(Exception):
 
 def convert(records: Sequence[Record], notation: Notation, kind: Kind) -> Converted:
     """The fingerprints of the usable records, in order, and a reason for each of the rest."""
-    packed, ids, rejections = bytearray(), [], []
+    packed, ids, smiles, rejections = bytearray(), [], [], []
     fingerprint = _converter(notation, kind)
     with contextlib.nullcontext() if notation == "fps" else _without_logs():
         for record in records:
@@ -75,11 +77,13 @@ def convert(records: Sequence[Record], notation: Notation, kind: Kind) -> Conver
                 rejections.append(Rejection(record.line, record.id, record.fault))
                 continue
             try:
-                packed += fingerprint(record.text)
+                bits, structure = fingerprint(record.text)
+                packed += bits
                 ids.append(record.id)
+                smiles.append(structure)
             except (_UnusableError, ValueError, RuntimeError) as error:  # RDKit raises the latter two
                 rejections.append(Rejection(record.line, record.id, " ".join(str(error).split())))
-    return Converted(np.frombuffer(packed, np.uint8).reshape(-1, kind.row_bytes), ids, rejections)
+    return Converted(np.frombuffer(packed, np.uint8).reshape(-1, kind.row_bytes), ids, smiles, rejections)
 
 
 def is_smiles(text: str) -> bool:
@@ -94,11 +98,17 @@ def _without_logs() -> Any:
     return require("rdkit.rdBase", "molecular").BlockLogs()
 
 
-def _converter(notation: Notation, kind: Kind) -> Callable[[str], bytes]:
+def _converter(notation: Notation, kind: Kind) -> Callable[[str], tuple[bytes, str]]:
+    """What gives a record's fingerprint and its SMILES."""
     if notation == "fps":
-        return lambda text: _from_hex(text, kind)
-    fingerprint = fingerprinter(kind)
-    return lambda text: fingerprint(_molecule(text, notation))
+        return lambda text: (_from_hex(text, kind), "")
+    fingerprint, chem = fingerprinter(kind), require("rdkit.Chem", "molecular")
+
+    def convert_one(text: str) -> tuple[bytes, str]:
+        molecule = _molecule(text, notation)
+        return fingerprint(molecule), text if notation == "smiles" else chem.MolToSmiles(molecule)
+
+    return convert_one
 
 
 def _from_hex(text: str, kind: Kind) -> bytes:

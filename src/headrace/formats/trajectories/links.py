@@ -50,7 +50,7 @@ def guess_links(
     short = np.linalg.norm(steps, axis=1) < min(_LONGEST_LINK_ANGSTROMS, _LONGEST_LINK_WIDTHS * width)
     same_residue = labels.residues[:-1] == labels.residues[1:]
     one_molecule = labels.in_polymer | _in_compact_residue(labels, steps, short, width)
-    linked = (same_residue & one_molecule[1:]) | (~same_residue & _chain_goes_on(labels))
+    linked = (same_residue & one_molecule[1:]) | (~same_residue & chain_goes_on(labels))
     first = np.flatnonzero(wanted & short & linked)
     return np.column_stack([first, first + 1])
 
@@ -88,7 +88,7 @@ def _in_compact_residue(labels: Labels, steps: Floats, short: Mask, width: float
     return np.asarray(~np.isin(residues, residues[far]) & (labels.residue_sizes <= _LARGEST_RESIDUE_ATOMS))
 
 
-def _chain_goes_on(labels: Labels) -> Mask:
+def chain_goes_on(labels: Labels) -> Mask:
     """Whether a polymer chain could run from each atom's residue to that of the next atom."""
     goes_on = labels.in_polymer[:-1] & labels.in_polymer[1:] & (labels.resids[:-1] <= labels.resids[1:])
     goes_on &= ~labels.in_residue_with(*_TERMINAL_ATOMS)[:-1]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from headrace.source import Source
 from headrace.workload import Batch, Chart, Finished, Plan
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage, nan_frames, with_split_frames
 from headrace.workloads.molecular.toolkit.moments import THREADS, blocks, root_or_nan, scratch
+from headrace.workloads.molecular.toolkit.naming import ATOM_COLUMNS, Names
 from headrace.workloads.molecular.toolkit.reference import find_reference
 from headrace.workloads.molecular.toolkit.splits import Splits
 from headrace.workloads.molecular.toolkit.superposition import Group, Superposition
@@ -37,7 +38,7 @@ class Rmsf(TrajectoryAverage):
     reference. Steps are short, so the difference loses no digits that matter.
 
     Result:
-        A table with a row for each selected atom, in Å.
+        A table with a row for each selected atom, in Å, with its names where the topology has them.
 
     Raises:
         InputError: A selection is empty, or the reference does not match the trajectory.
@@ -47,6 +48,8 @@ class Rmsf(TrajectoryAverage):
         >>> result.table().column_names
         ['atom', 'rmsf']
     """
+
+    later_columns: ClassVar[tuple[str, ...]] = ATOM_COLUMNS
 
     select: Selection = None
     """The atoms to report: indices or an MDAnalysis selection. By default all."""
@@ -139,7 +142,8 @@ class Rmsf(TrajectoryAverage):
         means = merged["steps"][0] / self.frames_used(merged, plan.context.frame_count)
         rmsf = root_or_nan(means[:, 3] - np.vecdot(means[:, :3], means[:, :3]))
         atoms = plan.constants["atoms"].astype(np.int64)
-        return self.averaged({"atom": atoms, "rmsf": rmsf * plan.context.superposition.angstroms}, merged)
+        columns = {"atom": atoms, "rmsf": rmsf * plan.context.superposition.angstroms}
+        return self.averaged(columns | Names(self.open(source)[1]).of_atoms(atoms), merged)
 
 
 class MeanStructure(Rmsf):

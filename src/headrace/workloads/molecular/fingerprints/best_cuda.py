@@ -8,10 +8,10 @@ import numpy as np
 from headrace.kernels import CudaSource
 from headrace.units import MiB
 from headrace.workload import Array
+from headrace.workloads.molecular.fingerprints.sets import QUAD_BYTES
 
 SOURCE = CudaSource(Path(__file__).with_name("best.cu"))
 
-QUAD_BYTES = 16
 LEAST_WORKSPACE_BYTES = 8 * MiB
 """Queries take turns, so that their lists of scores fit in this or in the size of the batch."""
 

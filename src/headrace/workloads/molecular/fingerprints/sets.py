@@ -12,10 +12,12 @@ from headrace.errors import InputError
 from headrace.formats.compounds.columns import Columns
 from headrace.formats.compounds.files import CompoundFile, open_compounds
 from headrace.formats.compounds.fingerprints import COMPUTABLE, MOST_BITS, Kind
-from headrace.formats.compounds.library import FINGERPRINTS, IDS
+from headrace.formats.compounds.library import FINGERPRINTS, IDS, SMILES
 from headrace.formats.compounds.records import convert
 from headrace.source import Source, Variable
 
+QUAD_BYTES = 16
+"""A GPU reads fingerprints in pieces of this size."""
 MOST_HITS = 50_000_000
 """Queries times k. Every batch in flight holds that many scores and rows."""
 
@@ -47,14 +49,45 @@ class Stored:
             )
         return cls(source, variable.named("row", "byte"), ids, Kind.recorded(variable.attrs))
 
+    def refuse_if_empty(self) -> None:
+        if not self.fingerprints.shape[0]:
+            raise InputError(
+                f"{self.source.location} holds no fingerprints. Import some with `headrace import molecules`."
+            )
+
     def read_ids(self, rows: NDArray[np.int64]) -> NDArray[Any] | None:
-        if self.ids is None:
-            return None
+        return None if self.ids is None else self.read_labels(self.ids, rows)
+
+    def labels(self) -> dict[str, Variable]:
+        """The arrays that name the compounds, by column. Ask in `finish`: the SMILES are no part of a job."""
+        name = "".join(self.fingerprints.name.rpartition("/")[:2]) + SMILES
+        smiles = self.source.variable(name) if name in self.source else None
+        if smiles is not None and smiles.shape != self.fingerprints.shape[:1]:
+            self.source.warn(
+                f"{name!r} has shape {smiles.shape}, not one entry for each compound, and is left out."
+            )
+            smiles = None
+        return {
+            column: array for column, array in (("id", self.ids), ("smiles", smiles)) if array is not None
+        }
+
+    def read_labels(self, variable: Variable, rows: NDArray[np.int64]) -> NDArray[Any]:
         distinct, places = np.unique(rows, return_inverse=True)
-        ids = self.source.read(self.ids, (distinct,)) if len(distinct) else np.empty(0, self.ids.dtype)
-        if ids.dtype.kind == "S":
-            ids = np.char.decode(ids, "utf-8", "replace")
-        return (ids if ids.dtype.kind in "iuf" else ids.astype(object))[places]
+        if not len(distinct):
+            labels = np.empty(0, variable.dtype)
+        elif distinct[-1] - distinct[0] < len(distinct):
+            labels = self.source.read(variable, slice(int(distinct[0]), int(distinct[-1]) + 1))
+        else:
+            labels = self.source.read(variable, (distinct,))
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "replace")
+        return (labels if labels.dtype.kind in "iuf" else labels.astype(object))[places]
+
+
+def padded(fingerprints: NDArray[np.uint8], multiple_bytes: int) -> NDArray[np.uint8]:
+    """C-contiguous fingerprints, with zeros added up to a multiple of the given width."""
+    spare = -fingerprints.shape[1] % multiple_bytes
+    return np.ascontiguousarray(np.pad(fingerprints, ((0, 0), (0, spare))) if spare else fingerprints)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from headrace.formats.trajectories.structures import Indices
 from headrace.outputs import Partial
 from headrace.source import Source
 from headrace.workload import Array, Batch, Chart, Finished, Input, Plan, Tolerance, Workload
+from headrace.workloads.molecular.toolkit.frames import BOXES, Setting
 from headrace.workloads.molecular.toolkit.splits import Splits
 from headrace.workloads.molecular.toolkit.topology import Topology
 from headrace.workloads.molecular.toolkit.trajectory import Trajectory
@@ -19,12 +20,27 @@ from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 # `nan_frames` also counts split frames, in its upper half. A further output would keep the runs that version
 # 0.1.0 left unfinished from resuming.
 _ONE_SPLIT_FRAME = 1 << 32
-_PER_FRAME = ("boxes", "inverse_boxes")
+_PER_FRAME = (BOXES, "inverse_boxes")
 """The constants that have a row for each frame."""
 
 
-class TrajectoryAnalysis(Workload):
-    """A workload over frames. Each declares a `Sum` named `nan_frames`, of shape (1,)."""
+class TrajectoryWorkload(Workload):
+    """A workload over the frames of a trajectory, with the parameters that all of them take.
+
+    Plan it with a `System`, and compute it with `Frames.of(batch)`.
+
+    Example:
+        >>> from headrace.molecular import Frames, System
+        >>> class Drift(TrajectoryWorkload):
+        ...     def plan(self, source):
+        ...         system = System(self, source)
+        ...         return system.plan({"rmsd": Rows()}, fit=system.fit(None))
+        ...
+        ...     def compute(self, batch):
+        ...         return {"rmsd": Frames.of(batch).rmsd()}
+        >>> headrace.run(Drift(stop=3), "md.zarr", "out").table().num_rows
+        3
+    """
 
     # Near zero a root magnifies rounding: 1e-10 Å² in a mean square is 1e-5 Å.
     tolerance: ClassVar[Tolerance] = Tolerance(absolute=2e-5, relative=1e-7)
@@ -44,6 +60,24 @@ class TrajectoryAnalysis(Workload):
         trajectory = Trajectory.open(source, self.variable, slice(self.start, self.stop, self.step))
         return trajectory, Topology(trajectory, self.topology)
 
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """Of the boxes, a part uses only those of its own frames."""
+        frames, context = region["frame"], plan.context
+        if isinstance(context, Setting):  # Its space follows all frames, but changes no answer.
+            context = (context.angstroms, context.splits, context.superposition, context.context)
+        items = list(context) if isinstance(context, tuple) else [context]
+        for place, item in enumerate(items):
+            if isinstance(item, Splits):
+                items[place] = item.mender, None if item.boxes is None else item.boxes[frames], item.angstroms
+        constants = {
+            name: value[frames] if name in _PER_FRAME else value for name, value in plan.constants.items()
+        }
+        return constants | {"context": items}
+
+
+class TrajectoryAnalysis(TrajectoryWorkload):
+    """A built-in workload over frames. Each declares a `Sum` named `nan_frames`, of shape (1,)."""
+
     def _inputs(
         self, trajectory: Trajectory, *groups: Indices, splits: Splits | None = None
     ) -> dict[str, Input]:
@@ -53,22 +87,6 @@ class TrajectoryAnalysis(Workload):
         if mends_or_watches or is_users_subclass:  # Both may look at other atoms.
             return {"positions": trajectory.input}
         return {"positions": replace(trajectory.input, used={"atom": np.concatenate(groups)})}
-
-    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
-        """Of the boxes, a part uses only those of its own frames."""
-        frames = region["frame"]
-        context = list(plan.context) if isinstance(plan.context, tuple) else [plan.context]
-        for place, item in enumerate(context):
-            if isinstance(item, Splits):
-                context[place] = (
-                    item.mender,
-                    None if item.boxes is None else item.boxes[frames],
-                    item.angstroms,
-                )
-        constants = {
-            name: value[frames] if name in _PER_FRAME else value for name, value in plan.constants.items()
-        }
-        return constants | {"context": context}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         return self.finished({}, merged, f"Their {self.name} is NaN.")

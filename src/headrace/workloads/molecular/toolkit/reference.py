@@ -17,6 +17,7 @@ from headrace.formats.trajectories.recognition import file_format
 from headrace.formats.trajectories.structures import Indices, open_universe, select_atoms
 from headrace.workloads.molecular.toolkit.splits import Splits, find_splits
 from headrace.workloads.molecular.toolkit.topology import Chosen, Topology
+from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 _MISREAD_BY_REVISION_1 = ("LAMMPSDUMP", "DATA", "HISTORY", "GSD")
 """Formats whose units or image flags revision 1 of the workloads ignored. See `Plan.revision`."""
@@ -39,12 +40,7 @@ def find_reference(topology: Topology, reference: int | Path, groups: Sequence[C
         splits = find_splits(topology, atoms)
         positions, corrected = _ReferenceFile(reference, topology, splits).positions(groups)
     else:
-        count = trajectory.positions.shape[0]
-        if not -count <= reference < count:
-            raise InputError(
-                f"reference={reference} is not a frame of the store. Give one from 0 to {count - 1}."
-            )
-        index = reference % count
+        index = frame_number(trajectory, reference)
         frame = trajectory.read(range(index, index + 1))[0]
         splits = find_splits(topology, atoms)
         splits.mend_frame(trajectory, index, frame)
@@ -55,6 +51,16 @@ def find_reference(topology: Topology, reference: int | Path, groups: Sequence[C
             f"reference={reference} has no finite position for atom {atoms[missing][0]}. Choose another reference."
         )
     return Reference([each / trajectory.angstroms for each in positions], splits, corrected)
+
+
+def frame_number(trajectory: Trajectory, reference: int) -> int:
+    """From 0, for a reference that may count from the end."""
+    count = trajectory.positions.shape[0]
+    if not -count <= reference < count:
+        raise InputError(
+            f"reference={reference} is not a frame of the store. Give one from 0 to {count - 1}."
+        )
+    return reference % count
 
 
 class _ReferenceFile:

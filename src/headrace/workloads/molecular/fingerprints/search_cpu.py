@@ -1,4 +1,4 @@
-"""The Tanimoto search of one batch on a CPU core: hardware popcounts, and a heap of the best rows per query."""
+"""Tanimoto searches of one batch on a CPU core, with hardware popcounts. The best rows of a query wait in a heap."""
 
 from typing import Any
 
@@ -8,17 +8,12 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from headrace.units import KiB
+from headrace.workloads.molecular.fingerprints.sets import padded
 
 Words = NDArray[np.uint64]
 
 _CACHED_BYTES = 16 * KiB  # this much of the batch stays in the first-level cache while every query passes
 _UNCOUNTED = -1
-
-
-def padded(fingerprints: NDArray[np.uint8], multiple_bytes: int) -> NDArray[np.uint8]:
-    """C-contiguous fingerprints, with zeros added up to a multiple of the given width."""
-    spare = -fingerprints.shape[1] % multiple_bytes
-    return np.ascontiguousarray(np.pad(fingerprints, ((0, 0), (0, spare))) if spare else fingerprints)
 
 
 def best_rows(
@@ -92,3 +87,35 @@ def _search(
                 # Rows come in order, so one that only ties with the worst loses to it.
                 if score > scores[query, 0] and score >= threshold:
                     _replace_worst(scores[query], found[query], score, first_row + start + row)
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+def find_similar(
+    rows: Words,
+    first_row: int,
+    queries: Words,
+    query_bits: NDArray[np.int32],
+    threshold: float,
+    earlier_only: bool,
+    row_key_bits: int,
+    keys: NDArray[np.int64],
+    scores: NDArray[np.float64],
+) -> int:
+    """Fill in the pairs that reach the threshold as far as there is room, and return how many there are."""
+    row_bits, total = np.empty(max(1, _CACHED_BYTES // (8 * rows.shape[1])), np.int64), 0
+    for start in range(0, len(rows), len(row_bits)):
+        cached, top = rows[start : start + len(row_bits)], first_row + start
+        for row in range(len(cached)):
+            row_bits[row] = _bits_shared(cached, row, cached, row)
+        for query in range(min(top + len(cached), len(queries)) if earlier_only else len(queries)):
+            least_common = int(query_bits[query] * threshold)
+            for row in range(len(cached)):
+                common = _bits_shared(cached, row, queries, query)
+                if common < least_common or (earlier_only and query >= top + row):
+                    continue
+                score = common / max(query_bits[query] + row_bits[row] - common, 1)
+                if score >= threshold:
+                    if total < len(keys):
+                        keys[total], scores[total] = (query << row_key_bits) + top + row, score
+                    total += 1
+    return total

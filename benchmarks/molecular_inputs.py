@@ -1,0 +1,152 @@
+"""The inputs of benchmarks/molecular.py, and the peers' answers and times on them.
+
+They are a few real frames of adenylate kinase (MDAnalysisTests) and the NCI compounds (RDKit). Longer inputs
+repeat those with generated changes. All of it is one table of arrays, so that it can be saved for a machine that
+lacks those packages.
+"""
+
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import zarr
+from threadpoolctl import threadpool_limits
+
+from benchmarks import molecular_peers as peers
+from benchmarks.stores import write_repeated
+from benchmarks.tanimoto_kernel import processor
+from headrace.sources.opening import open_source
+from headrace.units import GiB, MiB
+
+PROTEIN_ATOMS, WATER_FRAMES = 3341, 2
+TOPOLOGY = ("names", "resnames", "resids", "resindices", "segids", "masses", "elements")
+MATRIX_FRAMES, MATRIX_ROWS, BUTINA_ROWS = 5000, 200, 12_000
+
+
+def real_files():
+    import MDAnalysisTests
+
+    return Path(MDAnalysisTests.__path__[0], "data")
+
+
+def load_real():
+    from rdkit import RDConfig
+
+    def read(source, name):
+        values = source.read(source.variable(name))
+        return np.array(values.tolist()) if values.dtype.kind in "OT" else values
+
+    source = open_source(real_files() / "adk_oplsaa.xtc", {"topology": real_files() / "adk_oplsaa.tpr"})
+    real = {name: read(source, name) for name in (*TOPOLOGY, "bonds", "box")}
+    hundredths = np.rint(100 * read(source, "positions")).astype(np.int16)  # the XTC's own precision
+    real |= {"water": hundredths[:WATER_FRAMES], "protein": hundredths[:, :PROTEIN_ATOMS]}
+    source = open_source(
+        real_files() / "adk_dims.dcd", {"topology": real_files() / "adk.psf", "select": "name CA"}
+    )
+    real["alphas"] = np.rint(100 * read(source, "positions")).astype(np.int16)
+    real["compounds"] = read(open_source(Path(RDConfig.RDDataDir, "NCI", "first_5K.smi")), "fingerprints")
+    return real
+
+
+def frames_of(real, system):
+    return real[system] / np.float32(100)
+
+
+def shaken_alphas(real, count):
+    """Frames along the real transition, each with its own noise of 0.3 Å."""
+    frames = frames_of(real, "alphas")
+    chosen = frames[np.arange(count) * len(frames) // count]
+    return chosen + 0.3 * np.random.default_rng(0).standard_normal(chosen.shape, np.float32)
+
+
+def analogues(real, count):
+    """The real compounds in turn. Each copy after the first has 12 random bits flipped."""
+    library, random = np.resize(real["compounds"], (count, 256)), np.random.default_rng(0)
+    copies = np.arange(len(real["compounds"]), count)
+    for _ in range(12):
+        library[copies, random.integers(256, size=len(copies))] ^= 1 << random.integers(
+            8, size=len(copies), dtype="u1"
+        )
+    return library
+
+
+def write_trajectory(path, real, system, frame_count):
+    """A store as the importer makes it, of about so many frames."""
+    frames = frames_of(real, system)
+    chunk_frames = max(MiB // frames[0].nbytes, 1)
+    block = np.resize(frames, (int(np.lcm(chunk_frames, len(frames))), *frames.shape[1:]))
+    group, atoms = zarr.open_group(path, mode="w"), frames.shape[1]
+    attributes = {"molecules_checked": True}
+    layout = (frame_count * frames[0].nbytes, (chunk_frames, atoms, 3), "zstd+crc32c", None, GiB)
+    count = write_repeated(path / "positions", block, *layout, attributes=attributes) // frames[0].nbytes
+    arrays = {name: real[name][:atoms] for name in TOPOLOGY}
+    arrays |= {"bonds": real["bonds"][real["bonds"].max(axis=1) < atoms]}
+    arrays |= {"box": np.resize(real["box"][: len(frames)], (count, 3, 3))}
+    for name, values in arrays.items():
+        values = values.astype(np.dtypes.StringDType()) if values.dtype.kind in "OU" else values
+        group.create_array(name, data=values, chunks=values.shape)
+    return count
+
+
+def write_array(path, name, values):
+    chunks = (max(MiB // values[0].nbytes, 1), *values.shape[1:])
+    zarr.open_group(path, mode="w").create_array(name, data=values, chunks=chunks)
+    return len(values)
+
+
+def protein_structure(folder):
+    """A PDB file of the protein, for mdtraj, which cannot read a TPR."""
+    import MDAnalysis
+
+    with warnings.catch_warnings(action="ignore"):
+        universe = MDAnalysis.Universe(real_files() / "adk_oplsaa.tpr", real_files() / "adk_oplsaa.xtc")
+        universe.atoms[:PROTEIN_ATOMS].write(Path(folder, "protein.pdb"))
+    return Path(folder, "protein.pdb")
+
+
+def measure_peers(real, scale):
+    """For each job: the answer, and each peer's least processor seconds for a frame, a pair or the whole library."""
+    import MDAnalysis
+    import mdtraj
+    from MDAnalysis.lib.mdamath import triclinic_box
+
+    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+        water = MDAnalysis.Universe(real_files() / "adk_oplsaa.tpr")
+        protein, topology = (
+            MDAnalysis.Merge(water.atoms[:PROTEIN_ATOMS]),
+            mdtraj.load(protein_structure(folder)).topology,
+        )
+    for universe, system in ((water, "water"), (protein, "protein")):
+        boxes = np.array([triclinic_box(*box) for box in real["box"][: len(real[system])]])
+        universe.load_new(frames_of(real, system), order="fac", dimensions=boxes)
+    frames = mdtraj.Trajectory(frames_of(real, "protein") / 10, topology)
+    frames.unitcell_vectors = real["box"] / 10
+    alphas = mdtraj.Trajectory(shaken_alphas(real, MATRIX_FRAMES) / 10, None)
+    library = analogues(real, max(round(BUTINA_ROWS * scale), 300))
+    jobs = [
+        ("hbonds, protein and water", "MDAnalysis", WATER_FRAMES, peers.mdanalysis_hbonds(water, "all")),
+        ("hbonds, protein", "MDAnalysis", len(frames), peers.mdanalysis_hbonds(protein, "all")),
+        ("hbonds, protein", "mdtraj", len(frames), lambda: peers.mdtraj_hbonds(frames)),
+        ("contacts", "MDAnalysis", len(frames), lambda: peers.mdanalysis_contacts(protein)),
+        ("contacts", "mdtraj", len(frames), lambda: peers.mdtraj_contacts(frames)),
+        ("sasa", "mdtraj", len(frames), lambda: peers.mdtraj_sasa(frames)),
+        (
+            "rmsd_matrix",
+            "mdtraj",
+            MATRIX_ROWS * MATRIX_FRAMES,
+            lambda: peers.mdtraj_matrix(alphas, MATRIX_ROWS)[:4],
+        ),
+        ("butina", "RDKit", 1, lambda: peers.rdkit_butina(library)),
+    ]
+    measured = {"peer processor": np.array(processor())}
+    for job, peer, units, work in jobs:
+        spans = []
+        with threadpool_limits(1):
+            for _ in range(3 if scale >= 1 and peer != "RDKit" else 1):
+                began = time.process_time()
+                measured.setdefault(f"answer/{job}", work())
+                spans.append(time.process_time() - began)
+        measured[f"seconds/{job}/{peer}"] = np.array(min(spans) / units)
+    return measured

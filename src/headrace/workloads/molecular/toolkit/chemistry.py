@@ -1,0 +1,149 @@
+"""What a topology says, or lets one tell, of some atoms: their elements, residues and chains."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import InputError
+from headrace.formats.trajectories.labels import Labels, Mask, Texts
+from headrace.formats.trajectories.links import chain_goes_on, unbonded
+from headrace.formats.trajectories.masses import ELEMENT_MASSES, Origin, describe, infer_masses
+from headrace.formats.trajectories.structures import Indices
+from headrace.workloads.molecular.toolkit.topology import Topology
+
+NONE = -1
+"""Stands for an atom or a residue that is not there."""
+VIRTUAL = ""
+"""The element of a site without mass, such as the fourth of TIP4P water."""
+BETTER_TOPOLOGY = "Give the simulation's own --topology (TPR, PSF or PRMTOP)"
+
+_MASS_TOLERANCE = 0.02  # in u: force fields round differently
+
+
+class Chemistry:
+    """Looks at the residues from the first that holds one of `atoms` to the last, and one more on each side.
+
+    A protein in a million atoms of water so costs what it would alone. `user` names the workload in messages.
+    """
+
+    def __init__(self, topology: Topology, atoms: Indices, user: str) -> None:
+        self._topology, self._user, self._count = topology, user, topology.trajectory.atom_count
+        self._stored_residues = topology.per_atom("resindices")
+        self._span: NDArray[Any] = np.unique(atoms)
+        if self._stored_residues is not None:
+            held = self.residues[atoms]
+            self._span = np.flatnonzero((self.residues >= held.min() - 1) & (self.residues <= held.max() + 1))
+        self._labels = Labels(len(self._span), self._in_span)
+
+    def _in_span(self, name: str) -> NDArray[Any] | None:
+        values = self._stored_residues if name == "resindices" else self._topology.per_atom(name)
+        return None if values is None else values[self._span]
+
+    @cached_property
+    def residues(self) -> Indices:
+        """The residue of every atom, from 0."""
+        if self._stored_residues is None:
+            raise InputError(f"{self._user} needs residues, and the input has none. {BETTER_TOPOLOGY}.")
+        return residue_numbers(self._stored_residues)
+
+    def names(self, atoms: Indices) -> Texts:
+        return self._labels.names[np.searchsorted(self._span, atoms)]
+
+    def in_polymer(self, atoms: Indices) -> Mask:
+        return self._labels.in_polymer[np.searchsorted(self._span, atoms)]
+
+    def elements(self, atoms: Indices, other_remedy: str = "") -> Texts:
+        """Symbols such as `C` and `Cl`: the topology's own, or else told from the names, or from the masses."""
+        labels, places = self._labels, np.searchsorted(self._span, atoms)
+        typical, origins = infer_masses(labels)
+        given = self._in_span("masses")
+        if given is not None:
+            typical = np.where(given == 0, 0, typical) if given.any() else typical
+            typical = typical if labels.has_names else np.where(np.isnan(typical), given, typical)
+        elements = _symbols(typical[places])
+        unknown = places[elements == "?"]
+        if len(unknown):
+            examples = f" ({describe(labels, unknown)})" if labels.has_names else ""
+            raise InputError(
+                f"{self._user} needs elements, and the input gives none for {len(unknown):,} of the "
+                f"{len(atoms):,} selected atoms{examples}. {BETTER_TOPOLOGY} of an all-atom model{other_remedy}."
+            )
+        is_plain = labels.in_polymer | labels.in_water | labels.is_salt
+        guessed = places[(origins[places] == Origin.GUESSED_FROM_NAME) & ~is_plain[places]]
+        if len(guessed):
+            self._topology.trajectory.source.warn(
+                f"The topology gives no elements for {len(guessed):,} atoms outside the polymer and the water "
+                f"({describe(labels, guessed)}), so they are guessed from their names."
+            )
+        return elements
+
+    @cached_property
+    def bonds(self) -> NDArray[np.intp]:
+        return self._topology.bonds
+
+    def ranks(self, chain_gap: int) -> Indices:
+        """For every atom, a number that rises by 1 from each residue to the next, and by `chain_gap` between chains."""
+        ranks = np.zeros(self._count, np.int32)
+        along = np.cumsum([0, *np.where(self._continues, 1, chain_gap)])
+        if along[-1] > np.iinfo(np.int32).max:
+            raise InputError(f"A separation of {chain_gap:,} residues is too large. Give a smaller one.")
+        ranks[self._span] = along[self._labels.residues]
+        return ranks
+
+    @cached_property
+    def _residue_is_bonded(self) -> Mask:
+        """For each residue in view, whether its bonds are known. A PDB file lists only some."""
+        loose = unbonded(self._count, self.bonds)[self._span]
+        masses = self._in_span("masses")
+        loose &= True if masses is None else masses != 0
+        return np.asarray(np.bincount(self._labels.residues, loose) == 0)
+
+    @cached_property
+    def _continues(self) -> Mask:
+        """For each residue in view but the last, whether the next is of the same chain."""
+        labels, first = self._labels, self.residues[self._span].min()
+        heads = np.unique(labels.residues, return_index=True)[1]
+        by_labels = (
+            chain_goes_on(labels)[np.maximum(heads[1:] - 1, 0)] if len(heads) > 1 else np.zeros(0, bool)
+        )
+        ends = np.sort(self.residues[self.bonds], axis=1) - first
+        by_bonds = np.isin(np.arange(len(heads) - 1), ends[ends[:, 1] - ends[:, 0] == 1, 0])
+        return np.where(self._residue_is_bonded[:-1] & self._residue_is_bonded[1:], by_bonds, by_labels)
+
+    def atoms_named(self, *names: str) -> Indices:
+        """For every residue, its first atom with one of these names. A further entry, at `NONE`, is `NONE`."""
+        found = np.full(self.residues.max() + 2, NONE, np.int32)
+        atoms = self._span[np.isin(self._labels.names, names)][::-1]
+        found[self.residues[atoms]] = atoms
+        return found
+
+    def peptide_links(self) -> tuple[Indices, Indices]:
+        """For every residue, the one before it and the one after it in its chain or ring."""
+        before, after = np.full((2, self.residues.max() + 1), NONE, np.int32)
+        labels, first = self._labels, self.residues[self._span].min()
+        resids = labels.resids[np.unique(labels.residues, return_index=True)[1]]
+        is_known = self._residue_is_bonded[:-1] & self._residue_is_bonded[1:]
+        # Where no bonds say otherwise, a gap in the numbers is a loop that the structure lacks.
+        guessed = np.flatnonzero(self._continues & ~is_known & (np.diff(resids) <= 1)) + first
+        before[guessed + 1], after[guessed] = guessed, guessed + 1
+        both_ways = np.concatenate([self.bonds, self.bonds[:, ::-1]])
+        carbons, nitrogens = self.residues[both_ways].T
+        is_link = self.atoms_named("C")[carbons] == both_ways[:, 0]
+        is_link &= (self.atoms_named("N")[nitrogens] == both_ways[:, 1]) & (carbons != nitrogens)
+        before[nitrogens[is_link]], after[carbons[is_link]] = carbons[is_link], nitrogens[is_link]
+        return before, after
+
+
+def residue_numbers(stored: NDArray[Any]) -> Indices:
+    return np.unique(stored, return_inverse=True)[1].astype(np.int32)
+
+
+def _symbols(masses: NDArray[Any]) -> Texts:
+    table = {0.0: VIRTUAL} | {mass: symbol.title() for symbol, mass in ELEMENT_MASSES.items()}
+    table[ELEMENT_MASSES["D"]] = "H"
+    known, symbols = np.array(list(table)), np.array(list(table.values()))
+    distinct, index = np.unique(np.nan_to_num(masses, nan=-1), return_inverse=True)
+    gaps = np.abs(distinct[:, None] - known)
+    return np.where(gaps.min(axis=1) < _MASS_TOLERANCE, symbols[gaps.argmin(axis=1)], "?")[index]

@@ -1,0 +1,48 @@
+"""The columns by which a table names atoms and residues."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.workloads.molecular.toolkit.chemistry import residue_numbers
+from headrace.workloads.molecular.toolkit.topology import Topology
+
+RESIDUE_COLUMNS = ("segid", "resid", "resname")
+ATOM_COLUMNS = (*RESIDUE_COLUMNS, "name")
+
+
+class Names:
+    """A column is left out where the topology lacks it. In a `pattern`, `{}` stands for `resid` and the like."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    def of_atoms(self, atoms: NDArray[Any], pattern: str = "{}") -> dict[str, NDArray[Any]]:
+        return {pattern.format(name): values[atoms] for name, values in self._per_atom.items()}
+
+    def of_residues(self, residues: NDArray[Any], pattern: str = "{}") -> dict[str, NDArray[Any]]:
+        return {pattern.format(name): values[residues] for name, values in self._per_residue.items()}
+
+    @cached_property
+    def _per_atom(self) -> dict[str, NDArray[Any]]:
+        columns = {}
+        for name in ATOM_COLUMNS:
+            values = self._topology.per_atom(name + "s")
+            if values is not None:
+                columns[name] = values.astype(np.int64) if name == "resid" else _as_text(values)
+        return columns
+
+    @cached_property
+    def _per_residue(self) -> dict[str, NDArray[Any]]:
+        stored = self._topology.per_atom("resindices")
+        if stored is None:
+            return {}
+        heads = np.unique(residue_numbers(stored), return_index=True)[1]
+        return {name: values[heads] for name, values in self._per_atom.items() if name in RESIDUE_COLUMNS}
+
+
+def _as_text(values: NDArray[Any]) -> NDArray[np.str_]:
+    """NumPy cannot tell the width of its variable-length strings without going through Python's."""
+    return values if values.dtype.kind == "U" else np.array(values.tolist(), str)
