@@ -17,7 +17,7 @@ from headrace.buckets.contents import Contents
 from headrace.buckets.index import File
 from headrace.buckets.lease import Lease
 from headrace.buckets.snapshots import ChangedError, take_snapshot
-from headrace.engine.resume.folder import CARD, PAGES, OutputFolder
+from headrace.engine.resume.folder import CARD, FOLDER, PAGES, OutputFolder
 from headrace.errors import HeadraceError, InputError, StorageError
 from headrace.storage import versions
 from headrace.storage.home import home, working_folder
@@ -148,6 +148,7 @@ def holding(
     """Hold the URL against other runs, with its working copy as the bucket has it, or further on.
 
     The copy is removed once the bucket has a complete run, unless `keep` says that the next run will need it.
+    `must_exist` is for changing a run's pages: it refuses a URL without a run, and leaves a copy that was kept.
     """
     folder, bucket = working_folder(url), Bucket(url.reveal())
     with ExitStack() as held:
@@ -162,7 +163,8 @@ def holding(
                 _refuse_without_a_run(contents)
             contents.refuse_users_objects({*results, CARD, *PAGES} - contents.results())
         state = folder.with_suffix(".state")
-        if not state.exists() or state.read_text() != contents.index.writer or not any(folder.iterdir()):
+        was_kept = state.exists() and (folder / FOLDER / "manifest.json").exists()
+        if not was_kept or state.read_text() != contents.index.writer:
             with writing(folder):
                 remove(state)
                 contents.restore(folder, take_snapshot(folder, folder, contents.index.files))
@@ -171,7 +173,7 @@ def holding(
         copy = WorkingCopy(folder, contents, lease)
         with _naming(url, folder):
             yield copy
-        if not keep and copy.is_shown and OutputFolder(folder).is_complete():
+        if not (keep or (must_exist and was_kept)) and copy.is_shown and OutputFolder(folder).is_complete():
             with writing(folder):
                 remove(state)
                 remove(folder)

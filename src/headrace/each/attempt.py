@@ -311,7 +311,9 @@ class EachAttempt:
             "written": datetime.now(UTC).isoformat(timespec="seconds"),
             "store": names[0],
             "source": {"names": names, "options": shown_source_options(job), "files": [], "is_object": False},
-            "command": run_command(job),
+            "command": run_command(
+                replace(job, workloads=model.job.workloads, source_options=model.job.source_options)
+            ),
             "settings": card["settings"] | {"each": True},
             "parts_total": sum(entry.get("parts_total", 0) for entry in entries),
             "parts_resumed": sum(entry.get("parts_resumed", 0) for entry in entries),

@@ -93,9 +93,8 @@ def machine_name(card: Json) -> str:
 
 def _verdict(card: Json, kind: str) -> str:
     if card.get("joined"):
-        failed = sum(store["status"] == "failed" for store in card["stores"])
-        stores = counted(len(card["stores"]), "store")
-        return f"{failed:,} of {stores} failed. The same command does only what is missing."
+        done = sum(store["status"] == "complete" for store in card["stores"])
+        return f"These are the results of {done:,} of {counted(len(card['stores']), 'store')}."
     if card["status"] != "complete":
         kept = "parts" if kind == "run" else "trials"
         return (
