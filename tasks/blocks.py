@@ -13,7 +13,6 @@ from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
 from headrace.errors import InputError
-from headrace.storage.objects.connections import PROVIDERS
 from headrace.storage.objects.credentials import using_credentials
 from headrace.urls import Location
 
@@ -62,6 +61,8 @@ def _entries(blocks: Blocks) -> list[tuple[str | None, str]]:
 
 def _by_url(url: str | None, block: str, variables: Variables) -> dict[str, Variables]:
     """The variables of each provider, under `url` or else under the provider's schemes."""
+    from headrace.storage.objects.connections import PROVIDERS  # It loads obstore, which few runs need.
+
     served = {}
     for scheme, provider in PROVIDERS.items():
         of_provider = {name: value for name, value in variables.items() if name.startswith(f"{provider}_")}

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from headrace.devices.machine import find_machine
 from headrace.settings import Settings
-from headrace.tuning.lock import sole_use
 
 SHARING_VARIABLE = "HEADRACE_SHARE_GPU"
 
@@ -27,5 +26,7 @@ def holding_gpus(settings: Settings) -> Iterator[None]:
     if machine is None or machine.kind == "cpu":
         yield
         return
+    from headrace.tuning.lock import sole_use
+
     with sole_use(replace(machine, devices=machine.devices[: settings.workers])):
         yield

@@ -1,18 +1,20 @@
-"""Sweeping a job's settings."""
+"""Sweeping a job's settings. The tuner is imported when a task needs it, since a plain run does not."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from headrace.api import tune as sweeps
 from headrace.api.run import RunRequest
-from headrace.api.tune import SweepRequest
 from headrace.jobfile import Spec
 from headrace.tasks.artifacts import publish_sweep
 from headrace.tasks.declaring import pass_on, progress_of, task
 from headrace.tasks.logs import log_sweep
 
+if TYPE_CHECKING:
+    from headrace.api.tune import SweepRequest
+
 
 @task
-def tune(job: Spec | SweepRequest) -> str:
+def tune(job: "Spec | SweepRequest") -> str:
     """Time a job under many settings, and save the best for later runs, as `headrace.tune` does.
 
     Args:
@@ -27,7 +29,9 @@ def tune(job: Spec | SweepRequest) -> str:
     Example:
         folder = tasks.tune(tasks.job_spec("rmsd", "adk.zarr", "sweep", prefetch=[1, 4], budget="30s"))
     """
-    request = job if isinstance(job, SweepRequest) else SweepRequest(job)
+    from headrace.api import tune as sweeps
+
+    request = job if isinstance(job, sweeps.SweepRequest) else sweeps.SweepRequest(job)
     with progress_of("tune") as progress:
         tuning = sweeps.run_sweep(request.sweep, request.planned, progress)
     log_sweep(tuning.card)
@@ -52,6 +56,8 @@ def tune_if_needed(job: Spec | RunRequest) -> str | None:
         with tasks.opened(job) as folder:
             tasks.stream(folder)
     """
+    from headrace.api import tune as sweeps
+
     request = job if isinstance(job, RunRequest) else RunRequest(job)
     with progress_of("tune") as progress:
         tuning = sweeps.tune_if_needed(request.planned, request.options.budget, progress)
@@ -78,5 +84,7 @@ def report_sweep(out: str) -> str:
     Example:
         tasks.report_sweep(tasks.tune(job))
     """
+    from headrace.api import tune as sweeps
+
     publish_sweep(out, sweeps.Tuning.open(out).trials().to_pylist())
     return str(Path(out, "report.html"))
