@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 PAGE = "report.html"
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("plots.js", "sweep.js", "results.js", "stores.js", "timeline.js", "page.js")
+_SCRIPTS = ("plots.js", "sweep.js", "results.js", "stores.js", "molecular.js", "timeline.js", "page.js")
 _BAR_RANGE = 5
 
 

@@ -9,6 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.report.blocks import Panel
 from headrace.report.folder import Folder, Json
 from headrace.report.maps import Allowance, map_preview
+from headrace.report.molecular import plot_panels
 from headrace.report.tables import table_preview
 from headrace.units import GiB, MiB
 
@@ -32,8 +33,16 @@ def result_panels(folder: Folder, *, thorough: bool) -> Iterator[Panel]:
             elif path.suffix == ".zarr":
                 yield map_preview(path, workload["arrays"], arrays)
             elif path.suffix == ".parquet":
-                yield table_preview(path, workload["chart"], rows)
+                yield from _table_panels(workload, path, rows)
             else:
                 yield Panel(path.name, "This kind of result has no preview.")
         except (HeadraceError, OSError, OverflowError, ValueError, pa.ArrowException) as error:
             yield Panel(path.name, f"It cannot be read: {error}")
+
+
+def _table_panels(workload: Json, path: Path, limit_rows: int) -> Iterator[Panel]:
+    drawn = list(plot_panels(workload, path, limit_rows))
+    if not any(plot.replaces_preview for plot, _ in drawn):
+        is_main_table = path.name == f"{workload['name']}.parquet"
+        yield table_preview(path, workload["chart"] if is_main_table else None, limit_rows)
+    yield from (panel for _, panel in drawn)

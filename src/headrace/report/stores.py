@@ -15,6 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.report.blocks import UNKNOWN, Column, Panel, Table, as_text, counted, known, packed, tabulate
 from headrace.report.folder import Folder, Json
 from headrace.report.maps import Allowance, map_preview
+from headrace.report.molecular import plots_of
 from headrace.report.tables import cell_text, extremes, is_number
 from headrace.storage.writing.arrow_columns import column_values
 from headrace.units import MiB, format_bytes, format_seconds
@@ -27,6 +28,7 @@ _MOST_MAPS, _MAP_SIDE_PIXELS = 24, 256
 _MAP_PIXELS = 300_000
 """In all maps of the page together."""
 _MAP_ALLOWANCE = Allowance(8 * MiB, chunks=16, layers=1)
+_MOST_PLOTS, _PLOT_ROWS = 8, 1 << 20
 _QUANTILES = (0.05, 0.5, 0.95)
 
 
@@ -97,11 +99,43 @@ def side_by_side_panels(folder: Folder) -> Iterator[Panel]:
         try:
             if stores and name.endswith(".parquet"):
                 chart = workload["chart"] if name == f"{workload['name']}.parquet" else None
-                yield from _table_panels(folder.path / Path(name).name, stores, chart, line_count)
+                drawn = list(_plot_panels(folder.path / Path(name).name, stores, workload))
+                if chart or not drawn:
+                    yield from _table_panels(folder.path / Path(name).name, stores, chart, line_count)
+                yield from drawn
             elif stores and name.endswith(".zarr"):
                 yield _maps(folder.path, name, stores, workload["arrays"], map_count)
         except (HeadraceError, OSError, OverflowError, ValueError, pa.ArrowException) as error:
             yield Panel(name, f"It cannot be read: {error}")
+
+
+def _plot_panels(path: Path, stores: list[Json], workload: Json) -> Iterator[Panel]:
+    """A workload's own plots. Single lines are laid over one another, and other plots are chosen from a menu."""
+    files, shown = sorted(path.glob("*.parquet")) if path.is_dir() else [path], stores[:_MOST_PLOTS]
+    counts = [store["rows"][path.name] for store in shown]
+    for plot in plots_of(workload, path.name):
+        columns = plot.columns(pq.read_schema(next(iter(files), path)))
+        tables = _by_store(files, columns, counts, plot.first_rows or _PLOT_ROWS) if columns else ()
+        drawings = {
+            store["name"]: plot.draw(table, workload["params"])
+            for store, table in zip(shown, tables, strict=False)
+            if len(table)
+        }
+        charts = {name: drawing.chart for name, drawing in drawings.items() if drawing}
+        if not charts:
+            continue
+        caption = f"From `{path.name}`."
+        if len(shown) < len(stores):
+            caption += f" These are the first {len(shown)} of {len(stores):,} stores."
+        if max(counts) > _PLOT_ROWS and not plot.first_rows:
+            caption += f" Each shows its first {_PLOT_ROWS:,} rows; `headrace report` on a store's folder draws more."
+        first = next(iter(charts.values()))
+        if all(chart["kind"] == "profile" and len(chart["lines"]) == 1 for chart in charts.values()):
+            lines = [chart["lines"][0] | {"name": name} for name, chart in charts.items()]
+            yield Panel(plot.title, caption, first | {"lines": lines})
+        else:
+            menu = {"kind": "choice", "names": list(charts), "charts": list(charts.values())}
+            yield Panel(plot.title, caption, menu, wide=first["kind"] == "structures")
 
 
 def _table_panels(path: Path, stores: list[Json], chart: Json | None, line_count: int) -> Iterator[Panel]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.errors import InputError
+from headrace.formats.sharing import shared
 from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.labels import Labels
 from headrace.formats.trajectories.links import bonds_of
@@ -67,7 +68,7 @@ class _ReferenceFile:
     def __init__(self, path: Path, topology: Topology, splits: Splits) -> None:
         self._path, self._topology, self._splits = path, topology, splits
         self._warn = topology.trajectory.source.warn
-        self._universe = open_universe(path, "reference")
+        self._universe = shared("reference files", lambda: path, lambda: open_universe(path, "reference"))
         if not hasattr(self._universe, "trajectory"):
             raise InputError(f"The reference {path} holds no positions. Give a PDB or GRO file, say.")
         self._ours, self._theirs = topology.labels, Labels.of_universe(self._universe)
