@@ -43,3 +43,10 @@ def test_text_is_kept(dtype, repeats):
 def test_other_objects_get_the_type_that_arrow_finds():
     assert arrow_column(np.array([1, None], object)).equals(pa.array([1, None]))
     assert arrow_column(np.array(["a", None], object)).equals(pa.array(["a", None]))
+
+
+@pytest.mark.parametrize("texts", [["ALA", "GLY"], ["", "CA", "a\0b", "HG12"], [""]])
+def test_names_in_ascii_are_kept_in_any_order_in_memory(texts):
+    column = arrow_column(np.array(texts * 3)[::-1])
+    column.validate(full=True)
+    assert column.to_pylist() == (texts * 3)[::-1]

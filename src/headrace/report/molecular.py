@@ -264,13 +264,15 @@ def _hit_structures(table: Any, params: Json) -> Drawing | None:
 
 def _center_structures(table: Any, params: Json) -> Drawing | None:
     def label(row: Json) -> str:
-        return f"{row.get('id', row['center'])}: cluster {row['cluster']}, of {row['size']:,}"
+        return f"{row.get('id', row['center'])}: cluster {row['cluster']}, {counted(row['size'], 'compound')}"
 
     return _structures(table.slice(0, _MOST_STRUCTURES).to_pylist(), label, "Those of the first clusters.")
 
 
 _TIME, _NAMES = ("frame", "time"), ("segid", "resname")
 _FEW_ROWS = _MOST_COLUMNS + 1
+UNSHOWN = ("pca.atoms.parquet",)
+"""Tables that only serve to read others, and get no panel."""
 _PLOTS = {
     "rmsf": [
         Plot(

@@ -9,7 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.report.blocks import Panel
 from headrace.report.folder import Folder, Json
 from headrace.report.maps import Allowance, map_preview
-from headrace.report.molecular import plot_panels
+from headrace.report.molecular import UNSHOWN, plot_panels
 from headrace.report.tables import table_preview
 from headrace.units import GiB, MiB
 
@@ -42,7 +42,7 @@ def result_panels(folder: Folder, *, thorough: bool) -> Iterator[Panel]:
 
 def _table_panels(workload: Json, path: Path, limit_rows: int) -> Iterator[Panel]:
     drawn = list(plot_panels(workload, path, limit_rows))
-    if not any(plot.replaces_preview for plot, _ in drawn):
+    if path.name not in UNSHOWN and not any(plot.replaces_preview for plot, _ in drawn):
         is_main_table = path.name == f"{workload['name']}.parquet"
         yield table_preview(path, workload["chart"] if is_main_table else None, limit_rows)
     yield from (panel for _, panel in drawn)

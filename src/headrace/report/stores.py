@@ -15,7 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.report.blocks import UNKNOWN, Column, Panel, Table, as_text, counted, known, packed, tabulate
 from headrace.report.folder import Folder, Json
 from headrace.report.maps import Allowance, map_preview
-from headrace.report.molecular import plots_of
+from headrace.report.molecular import UNSHOWN, plots_of
 from headrace.report.tables import cell_text, extremes, is_number
 from headrace.storage.writing.arrow_columns import column_values
 from headrace.units import MiB, format_bytes, format_seconds
@@ -100,7 +100,7 @@ def side_by_side_panels(folder: Folder) -> Iterator[Panel]:
             if stores and name.endswith(".parquet"):
                 chart = workload["chart"] if name == f"{workload['name']}.parquet" else None
                 drawn = list(_plot_panels(folder.path / Path(name).name, stores, workload))
-                if chart or not drawn:
+                if chart or not (drawn or name in UNSHOWN):
                     yield from _table_panels(folder.path / Path(name).name, stores, chart, line_count)
                 yield from drawn
             elif stores and name.endswith(".zarr"):

@@ -16,6 +16,10 @@ _FEW_TEXTS = 10_000
 
 def arrow_column(values: NDArray[Any]) -> Any:
     """Axes after the first become lists of a fixed size."""
+    if values.dtype.kind == "U" and values.ndim == 1 and values.dtype.isnative and values.nbytes < 1 << 31:
+        letters = np.ascontiguousarray(values).view(np.uint32).reshape(len(values), values.itemsize // 4)
+        if letters.max(initial=0) < 128:
+            return _ascii_column(letters.astype(np.uint8), np.strings.str_len(values))
     if values.dtype.kind in "OTU":
         return _object_column(values)
     column = _flat_column(np.ascontiguousarray(values).reshape(-1))
@@ -41,6 +45,15 @@ def _flat_column(values: NDArray[Any]) -> Any:
         return pa.array(values)
     data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else values
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def _ascii_column(letters: NDArray[np.uint8], lengths: NDArray[np.intp]) -> Any:
+    """A table may repeat a few short names in millions of rows, so they do not go through Python."""
+    offsets = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=offsets[1:])
+    if offsets[-1] < letters.size:
+        letters = letters[np.arange(letters.shape[1]) < lengths[:, None]]
+    return pa.StringArray.from_buffers(len(lengths), pa.py_buffer(offsets), pa.py_buffer(letters))
 
 
 def _object_column(values: NDArray[Any]) -> Any:

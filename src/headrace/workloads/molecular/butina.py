@@ -1,6 +1,7 @@
 """Clusters of similar compounds, by Butina's method (1999)."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -30,6 +31,7 @@ from headrace.workloads.molecular.room import DISK_COPIES
 _MOST_LIBRARY_BYTES = 4 * GiB
 _PAIR_BYTES = 8
 _COMPOUND_BYTES = 64
+_DIGEST_ROWS = 256
 _BLOCK_PAIRS = 1 << 18
 
 
@@ -76,7 +78,7 @@ class Butina(Workload):
             split=("row",),
             outputs={"neighbours": ByKey()},
             constants=query_constants(fingerprints),
-            context=threshold,
+            context=(threshold, _running_digests(fingerprints)),
             attrs={
                 "distance": "1 - bits set in both / bits set in either; 1 for two empty fingerprints",
                 "method": "Butina, without reordering; the later row wins a tie",
@@ -93,10 +95,12 @@ class Butina(Workload):
 
     def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
         """A row meets only those before it, so new compounds leave the old parts as they are."""
-        return {"compounds": plan.constants["queries"][: region["row"].stop], "threshold": plan.context}
+        (threshold, digests), stop = plan.context, region["row"].stop
+        rest = plan.constants["queries"][stop - stop % _DIGEST_ROWS : stop]
+        return {"compounds": (digests[stop // _DIGEST_ROWS], rest), "threshold": threshold}
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
-        return {"neighbours": similar_pairs(batch, batch.context, earlier_only=True)[:1]}
+        return {"neighbours": similar_pairs(batch, batch.context[0], earlier_only=True)[:1]}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         library, rows = Stored.find(source, self.variable), np.arange(len(plan.constants["query_bits"]))
@@ -131,6 +135,15 @@ def least_score(cutoff: float) -> float:
         middle = (too_low + enough) / 2
         too_low, enough = (too_low, middle) if 1 - middle <= cutoff else (middle, enough)
     return enough
+
+
+def _running_digests(fingerprints: NDArray[np.uint8]) -> list[str]:
+    """Of no rows, of the first `_DIGEST_ROWS`, of twice as many, and so on."""
+    running, digests = hashlib.sha256(), []
+    for start in range(0, len(fingerprints) + 1, _DIGEST_ROWS):
+        digests.append(running.hexdigest())
+        running.update(fingerprints[start : start + _DIGEST_ROWS].tobytes())
+    return digests
 
 
 def _clusters(keys: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

@@ -71,6 +71,10 @@ class PairwiseAnalysis(TrajectoryAnalysis):
             **fields,
         )
 
+    def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
+        """Its constants are stand-ins. An update does every part again, as after any earlier pass."""
+        return {}
+
     def _nan_frames(self, batch: Batch) -> Array:
         return batch.xp.isnan(batch.constants["squares"][batch.region["frame"]]).sum(keepdims=True)
 
