@@ -24,6 +24,11 @@ ZLIB: Final = 5  # one raw deflate stream, then the Adler-32 of its decoded byte
 GZIP: Final = 6  # the same with their CRC-32, little-endian
 XTC: Final = 8  # one frame of a trajectory; atoms that nobody needs may be left out, and so not covered
 
+# A device has room for a zstd frame of this size, with a block for so many of its bytes and a few more.
+ZSTD_MOST_FRAME_BYTES: Final = 1 << 30
+ZSTD_BYTES_PER_BLOCK: Final = 2048
+ZSTD_SPARE_BLOCKS: Final = 4
+
 # Columns of a shuffle table: what Blosc did to each block of the chunk, to be undone after the pieces.
 MODE: Final = 0
 ELEMENT_BYTES: Final = 1

@@ -14,7 +14,7 @@ from headrace.storage.reader import Bytes, Table
 
 ZSTD_MAGIC = 0xFD2FB528
 ZSTD_BLOCK_BYTES = 128 << 10
-ZSTD_WINDOW_LOG = 27
+ZSTD_WINDOW_BYTES = 1 << 27
 """The largest that zstd's own decoder takes by default."""
 ZSTD_SINGLE_SEGMENT = 0x20
 ZSTD_HOST_ONLY = 0x0F
@@ -47,7 +47,7 @@ def add_piece(job: Job, pieces: Table, kind: int, source: int, length: int, targ
 
 @inner
 def is_plain_zstd(frame: Bytes, decoded_bytes: int) -> bool:
-    """Whether this is exactly one frame of that size, with neither dictionary nor checksum (RFC 8878)."""
+    """Whether this is just one frame of that size that a device has room for, with no dictionary or checksum."""
     if len(frame) < 9 or little_endian(frame, 0, 4) != ZSTD_MAGIC or frame[4] & ZSTD_HOST_ONLY:
         return False
     single = (frame[4] & ZSTD_SINGLE_SEGMENT) != 0
@@ -55,9 +55,9 @@ def is_plain_zstd(frame: Bytes, decoded_bytes: int) -> bool:
     window_bytes = decoded_bytes
     if not single:
         log = 10 + (little_endian(frame, 5, 1) >> 3)
-        if log > ZSTD_WINDOW_LOG:
-            return False
         window_bytes = (8 + (little_endian(frame, 5, 1) & 7)) << (log - 3)
+    if window_bytes > ZSTD_WINDOW_BYTES or decoded_bytes > table.ZSTD_MOST_FRAME_BYTES:
+        return False
     size_flag = little_endian(frame, 4, 1) >> 6
     width = 1 << size_flag if size_flag or single else 0
     if at + width > len(frame):
@@ -68,7 +68,9 @@ def is_plain_zstd(frame: Bytes, decoded_bytes: int) -> bool:
 
     block_limit = window_bytes if window_bytes < ZSTD_BLOCK_BYTES else ZSTD_BLOCK_BYTES
     least = most = 0
-    while at + 3 <= len(frame):
+    for _ in range(decoded_bytes // table.ZSTD_BYTES_PER_BLOCK + table.ZSTD_SPARE_BLOCKS):
+        if at + 3 > len(frame):
+            return False
         header = little_endian(frame, at, 3)
         kind, size = (header >> 1) & 3, header >> 3
         if kind == ZSTD_RESERVED or size > block_limit or (kind == ZSTD_COMPRESSED and size < 2):
