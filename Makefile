@@ -22,6 +22,7 @@ setup: .venv/ready
 		|| $(BIN)/pip install -q $(PROJECT)
 	@# The dev extra brings CUDA 13's compiler, which CuPy would take in place of CUDA 12's.
 	$(if $(filter cuda12,$(CUDA)),$(BIN)/pip uninstall -q -y nvidia-cuda-nvrtc)
+	$(BIN)/python -c "from headrace.sources.compiling import compile_loops; compile_loops()"
 	touch $@
 
 demo: setup

@@ -59,6 +59,8 @@ KINDS = {
     "cube-blosc": Kind(reflectances, "blosc-lz4", 4 * MiB),
     "cube-zstd-sharded": Kind(reflectances, "zstd", 256 * KiB, BLOCK_BYTES),
     "coordinates-zstd-crc32c": Kind(coordinates, "zstd+crc32c", 4 * MiB),
+    "coordinates-zstd-large": Kind(coordinates, "zstd", 32 * MiB),
+    "cube-zstd-small": Kind(reflectances, "zstd", 32 * KiB),
 }
 
 
@@ -66,12 +68,15 @@ def make_kind(name, path, size_bytes, distinct_bytes=math.inf):
     """Write one of `KINDS`, and return the block that it repeats."""
     kind = KINDS[name]
     block = kind.values(min(BLOCK_BYTES, size_bytes))
-    rows = [
-        size and min(size // block[0].nbytes, len(block)) for size in (kind.chunk_bytes, kind.shard_bytes)
-    ]
-    chunks, shards = (count and (count, COLUMNS) for count in rows)
+    chunks, shards = (size and _shape_of(size, block) for size in (kind.chunk_bytes, kind.shard_bytes))
     write_repeated(path, block, size_bytes, chunks, kind.codec, shards, distinct_bytes)
     return block
+
+
+def _shape_of(size_bytes, block):
+    """Whole rows of the block, or a part of one."""
+    rows = min(size_bytes // block[0].nbytes, len(block))
+    return (rows, COLUMNS) if rows else (1, size_bytes // block.itemsize)
 
 
 def write_repeated(

@@ -8,6 +8,7 @@ the parent ends.
 import asyncio
 import gc
 import os
+import signal
 import socket
 import stat
 import sys
@@ -70,7 +71,12 @@ async def serve(app: Any, listener: socket.socket, control: Control) -> None:
     from headrace.storage.writing.locking import locked
 
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=_STOP_SECONDS)
-    server = uvicorn.Server(config)
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, number: int, frame: Any) -> None:
+            """It ends when the control socket closes."""
+
+    server = Server(config)
     # Two servers that migrate one SQLite file at once leave it broken.
     lock = get_current_settings().home / "headrace-start.lock"
     with locked(lock, "Another embedded server is still starting.", wait_seconds=_OTHERS_START_SECONDS):
@@ -106,6 +112,8 @@ def make_private(home: Path) -> None:
 
 def main(listener_fd: str, control_fd: str, mode: str) -> None:
     control = Control(socket.socket(fileno=int(control_fd)))
+    # Slurm and systemd signal every process of a job at once, and the run has yet to record that it was stopped.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()  # Nothing that these imports make is garbage.
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings

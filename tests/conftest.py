@@ -4,13 +4,14 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Once loaded, the compiled loop reads small arrays too. Commands that tests start still read those in Python.
-import headrace.storage.native.workspace  # noqa: F401
+from headrace.sources.compiling import compile_loops
 from support import gpu_count
 
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.pop("PREFECT_API_URL", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts out ignoring it.
+# Once loaded, the compiled loop reads small arrays too. Commands that tests start still read those in Python.
+compile_loops()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,9 +1,13 @@
-"""The operating systems that headrace runs on."""
+"""The operating systems that headrace runs on, and the process that it runs in."""
 
 import os
 import platform
+from contextvars import ContextVar
 
 from headrace.errors import InputError
+
+command_start: ContextVar[float | None] = ContextVar("command_start", default=None)
+"""When the process began, on `time.perf_counter`, if it exists to make this one run."""
 
 
 def require_supported_system() -> None:

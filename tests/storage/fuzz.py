@@ -12,7 +12,6 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import numba
 import numcodecs
 import numpy as np
 import zstandard
@@ -21,7 +20,10 @@ from storage.stores import VALUES, make
 from zarr.codecs import BytesCodec, ShardingCodec, ZstdCodec
 
 from headrace.errors import DamagedChunkError
-from headrace.storage.native import frames
+from headrace.jit import entry
+from headrace.jit.background import wait_for_compilers
+from headrace.jit.calling import CompiledCodeError
+from headrace.storage.native import frames, workspace
 
 WIDE_WINDOW = bytes([11 << 3])
 EDGE_VALUES = (
@@ -111,10 +113,12 @@ def check(path, chunks, mutant):
 
 def main(rounds=2000, seed=0):
     try:
-        numba.njit(_nrt=False)(lambda data: frames.little_endian(data, 0, 2))(np.zeros(1, np.uint8))
+        entry(lambda data: frames.little_endian(data, 0, 2))(np.zeros(1, np.uint8))
         sys.exit("Bounds are not being checked: set NUMBA_BOUNDSCHECK=1.")
-    except IndexError:
+    except CompiledCodeError:
         pass
+    workspace.start_compiling()
+    wait_for_compilers()
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
         for name, path, chunks, seeds in targets(Path(folder)):

@@ -1,16 +1,15 @@
-"""The compiled loop: fuzzed with bounds checks, and without a place for its cache."""
+"""The compiled loop: fuzzed with bounds checks, and its checksum."""
 
 import os
 import subprocess
 import sys
 
-import numba
 import numpy as np
 import pytest
 
 from headrace.codecs.crc32c import crc32c
+from headrace.jit import entry
 from headrace.storage.native import checksum, symbols
-from headrace.storage.native.jit import entry
 from headrace.storage.native.job import JOB
 from support import ROOT
 
@@ -29,17 +28,8 @@ def test_mutated_frames_and_indexes_end_as_they_do_in_python():
 
 @pytest.mark.skipif("crc32c" in symbols.missing, reason="google-crc32c's wheel exports no C function here")
 def test_the_folded_checksum_equals_the_librarys_at_any_length_and_alignment():
-    extend = numba.njit(lambda jobs, crc, data: checksum.extend(jobs[0], crc, data))
+    extend = entry(lambda jobs, crc, data: checksum.extend(jobs[0], crc, data))
     data, jobs = np.random.default_rng(0).integers(0, 256, 70_000, np.uint8), np.zeros(1, JOB)
     for end in (*range(1100), 65_536, 70_000):
         cut = end % 67
         assert extend(jobs, crc32c(data[:cut].tobytes()), data[cut:end]) == crc32c(data[:end].tobytes())
-
-
-def test_code_is_compiled_even_where_no_folder_can_cache_it(monkeypatch):
-    def refuse(*arguments, **options):
-        raise PermissionError
-
-    monkeypatch.setattr("tempfile.TemporaryFile", refuse)  # How Numba tries a folder.
-    compiled = entry(lambda number: number + 1)
-    assert (compiled(1), compiled.stats.cache_path) == (2, None)

@@ -80,14 +80,11 @@ def test_a_sweep_is_advised_for_slow_streaming_and_not_for_a_slow_start():
 LOADING_AFTER_THE_ENGINE_IS_BUILT = """
 import json, sys, headrace
 from headrace.engine.pipeline.load import Loader
-from numba.core import event
+from headrace import jit
 
-class Note(event.Listener):
-    def on_start(self, event): late.extend(["numba"] * bool(loads))
-    def on_end(self, event): pass
-
-late, loads, load = [], [], Loader.read
-event.register("numba:compiler_lock", Note())
+late, loads, load, load_code = [], [], Loader.read, jit.load
+jit.load = lambda *arguments: late.extend(["code"] * bool(loads)) or load_code(*arguments)
+import headrace.storage.native.workspace
 Loader.read = lambda *arguments: loads.append(1) or load(*arguments)
 headrace.run("stats", sys.argv[1], sys.argv[2], device="cpu")
 print(json.dumps([bool(loads), late]))

@@ -5,8 +5,9 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from headrace.cli.starting import importing
+from headrace.cli.starting import importing, starting_job
 from headrace.cli.status import INTERRUPTED
 from headrace.errors import InputError
 from headrace.system import require_supported_system
@@ -18,13 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
-    if arguments is None:
+    is_the_process = arguments is None
+    if is_the_process:
         atexit.register(gc.freeze)  # The system frees the memory faster than Python's last collections.
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Schedulers stop a job with SIGTERM. As a KeyboardInterrupt it unwinds, and leaves the run resumable.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with importing():
+        with importing(), starting_job(arguments) if is_the_process else nullcontext():
             from headrace.cli.app import make_app
 
             app = make_app(arguments)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import json
+import os
 import platform
 import shutil
 from typing import Annotated, Any
@@ -50,10 +51,12 @@ def workloads(
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check the GPU, driver and extras, and say what to install."""
-    from headrace.cli.terminal import print_columns, print_json
+    """Check the GPU, driver and extras, say what to install, and compile the reading loops."""
+    from headrace.cli.terminal import print_columns, print_json, progress_bars
 
-    findings = {**_host(), **_gpu(), **{f"{extra} extra": _extra(extra) for extra in _EXTRAS}, **_prefect()}
+    with progress_bars() as bars, bars.waiting("Checking, and compiling the reading loops if they are new"):
+        extras = {f"{extra} extra": _extra(extra) for extra in _EXTRAS}
+        findings = {**_host(), **_gpu(), **extras, **_prefect(), **_loops()}
     if as_json:
         print_json(findings)
     else:
@@ -129,13 +132,13 @@ def _gpu() -> dict[str, str]:
     if any(obstacles):
         findings["left out"] = ". ".join(dict.fromkeys(filter(None, obstacles)))
     findings["kernels"] = _try_a_kernel(machine.devices[0], install)
-    findings["decoding"] = "on the GPU (nvCOMP)"
-    obstacle = machine.decoder_obstacles.get(pieces.ZSTD)
+    findings["decoding"] = "on the GPU (deflate and LZ4 by nvCOMP)"
+    obstacle = machine.decoder_obstacles.get(pieces.LZ4)
     if obstacle:
         remedy = (
             f"; mend it with: {install}" if obstacle in (nvcomp.NOT_INSTALLED, nvcomp.WRONG_VERSION) else ""
         )
-        findings["decoding"] = f"on the host only, as {obstacle}{remedy}"
+        findings["decoding"] = f"deflate and LZ4 on the host only, as {obstacle}{remedy}"
     findings["counters"] = shutil.which("ncu") or "tune --counters needs Nsight Compute (ncu) on PATH"
     return findings
 
@@ -156,6 +159,16 @@ def _extra(extra: str) -> str:
     if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
         return f"{' and '.join(missing)} missing; install with: {install_command(extra)}"
     return _versions(*_EXTRAS[extra])
+
+
+def _loops() -> dict[str, str]:
+    from headrace.jit import cache
+    from headrace.sources.compiling import compile_loops
+
+    compile_loops()
+    if cache.folder().is_dir() and os.access(cache.folder(), os.W_OK):
+        return {"reading loops": f"compiled, and kept in {cache.folder()}"}
+    return {"reading loops": f"cannot be kept in {cache.folder()}; set NUMBA_CACHE_DIR to a writable folder"}
 
 
 def _prefect() -> dict[str, str]:

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 def execute_run(spec: Spec, bars: Bars, *, direct: bool) -> "Result":
     if not direct:
         server.preload()
-    with importing():
+    with importing(), bars.waiting("Loading headrace"):
         from headrace.api.run import RunRequest, run_job
 
     request = RunRequest(spec)
+    bars.begin("Opening the input, and starting the device")
     streaming, tuning = bars.bar("Running"), bars.bar("Tuning", of_the_budget)
     if not direct:
         request.check()
@@ -38,9 +39,10 @@ def execute_run(spec: Spec, bars: Bars, *, direct: bool) -> "Result":
 def execute_sweep(spec: Spec, bars: Bars, *, direct: bool) -> "Tuning":
     if not direct:
         server.preload()
-    with importing():
+    with importing(), bars.waiting("Loading headrace"):
         from headrace.api.tune import SweepRequest, run_sweep
 
+    bars.begin("Opening the input, and starting the device")
     request, progress = SweepRequest(spec), bars.bar("Tuning", of_the_budget)
     if direct:
         return run_sweep(request.sweep, request.planned, progress)
@@ -71,5 +73,6 @@ def _prefect(bars: Bars, **callbacks: Any) -> Iterator[None]:
 
         if embedded:
             embedded.wait()
+    bars.begin("Starting the flow")
     with watching(**callbacks):
         yield

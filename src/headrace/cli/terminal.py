@@ -173,6 +173,10 @@ class Bars:
     def bar(self, title: str, describe: Describe = in_bytes) -> Bar:
         return Bar(self._display, title, describe)
 
+    def begin(self, title: str) -> None:
+        """Say what is being waited for, until the next line takes its place."""
+        _begin(self._display, title)
+
     @contextmanager
     def waiting(self, title: str) -> Iterator[None]:
         task = _begin(self._display, title)

@@ -52,6 +52,14 @@ def leading_bytes(atom_count: int) -> int:
     return _LONGEST_HEADER_BYTES + 4 * math.ceil((atom_count + _LONGEST_RUN) * _MOST_PACKED_BITS / 32)
 
 
+def start_compiling() -> None:
+    """Have the host's decoder compiled in the background, unless it has been."""
+    from headrace.codecs.xtc_cpu import decode
+
+    no_frames = np.empty(0, np.int64)
+    decode.is_ready(np.empty(0, np.uint8), no_frames, no_frames, np.empty(0, np.float32), 0, 0)
+
+
 def decode_frames(
     packed: NDArray[np.uint8],
     starts: NDArray[np.int64],
@@ -75,7 +83,7 @@ def decode_frames(
         out = np.empty((1, 3341, 3), np.float32)
         decode_frames(frame, np.array([0]), np.array([len(frame)]), out, 3341)
     """
-    from headrace.codecs.xtc_cpu import decode  # Numba is slow to import.
+    from headrace.codecs.xtc_cpu import decode
 
     fits = (starts >= 0) & (starts % 4 == 0) & (sizes >= 0) & (starts + sizes <= len(packed))
     has_room = out.shape[0] == len(starts) and out.shape[1] >= atom_count > 0 and out.shape[2] == 3

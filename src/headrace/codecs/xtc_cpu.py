@@ -6,9 +6,8 @@ It indexes only arrays, so NUMBA_BOUNDSCHECK covers every read and write.
 from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
-from headrace.jit import entry, inlined, inner
+from headrace.jit import Intrinsic, entry, inlined, inner
 
 BAD_HEADER, ENDS_EARLY, BAD_RUN, OUT_OF_BOUNDS, ENDS_LATE = 1, 2, 3, 4, 5
 
@@ -34,7 +33,7 @@ _STEP_SPANS = np.array([
 _STEP_RECIPROCALS = 1 / np.maximum(_STEP_SPANS, 1)[:, None] ** [2, 1]
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@Intrinsic
 def _swapped(context: Any, number: Any) -> Any:
     return number(number), lambda context, builder, signature, arguments: builder.bswap(arguments[0])
 

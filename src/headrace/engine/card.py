@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import platform
+import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -20,6 +21,7 @@ from headrace.settings import TUNED
 from headrace.source import Variable
 from headrace.storage import versions
 from headrace.storage.writing.tiles import strict_json
+from headrace.system import command_start
 from headrace.units import exact_bytes
 
 Card = dict[str, Any]
@@ -56,7 +58,10 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
 
 def describe_progress(metrics: Mapping[str, Metrics], seconds: float) -> Card:
     """`metrics` has the steps that ran; `seconds` is the whole run's wall time."""
-    return describe_metrics(list(metrics.values()), seconds)
+    now = time.perf_counter()
+    first_read = min((each.first_read for each in metrics.values()), default=now)
+    startup_seconds = min(first_read, now) - (command_start.get() or now - seconds)
+    return describe_metrics(list(metrics.values()), seconds) | {"startup_seconds": max(startup_seconds, 0.0)}
 
 
 def settings_used(prepared: Prepared, step: Step, schedule: Schedule) -> dict[str, Any]:

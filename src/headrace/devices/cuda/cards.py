@@ -58,6 +58,14 @@ def visible_cards() -> tuple[Card, ...]:
     return tuple(_read_card(driver, index) for index in range(count.value))
 
 
+def open_first_card() -> None:
+    """Make the context that CuPy will use. It takes most of a second, and holds no GIL."""
+    if visible_cards() and visible_cards()[0].capability >= OLDEST_FOR_CUDA_13:
+        driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+        driver.cuDeviceGet(ctypes.byref(device), 0)
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+
+
 def suitable_extra(driver: int, cards: Sequence[Card]) -> str:
     """`cuda13` or `cuda12`; or nothing, if the driver is too old for both."""
     if driver < 12000:

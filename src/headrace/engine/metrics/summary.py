@@ -1,6 +1,8 @@
 """From what the stages recorded to the figures of a run card. Nothing here runs while batches do."""
 
+import math
 import statistics
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -50,6 +52,8 @@ class Metrics:
     """Wall time, from starting the engine to the last commit."""
     lanes: int = 1
     """Batches in flight, over all workers."""
+    first_read: float = math.inf
+    """When reading began, on this process's `time.perf_counter`."""
 
     def add(self, report: PartReport) -> None:
         worker = self.workers.setdefault(report.worker, WorkerMetrics(report.device))
@@ -60,6 +64,9 @@ class Metrics:
             )
         )
         worker.active_seconds = max(worker.record.last - worker.record.first, 0.0)
+        # Counted back from now, since a worker's clock may not be this one.
+        part_seconds = max(report.record.last - report.record.first, 0.0)
+        self.first_read = min(self.first_read, time.perf_counter() - part_seconds)
 
     @property
     def pass_name(self) -> str:

@@ -73,9 +73,7 @@ class Channel:
         """Host copies of contiguous arrays. Small ones share a slab and one wait."""
         if self.device.shares_host_memory:
             return [np.array(array) for array in arrays]
-        if self._slab is None:
-            self._slab = self._slabs.take_slab(self._slab_bytes)
-        slab = self._slab
+        slab = self._own_slab()
         copies = [np.empty(array.shape, array.dtype) for array in arrays]
         queued: list[tuple[Slab, Slab]] = []
         used = 0
@@ -91,6 +89,21 @@ class Channel:
                     used = 0
         self._collect(queued)
         return copies
+
+    @ranged("download")
+    def borrow(self, array: Array) -> NDArray[Any]:
+        """A contiguous array on the host, until the next download. One that fits is left in the slab."""
+        if array.nbytes > self._slab_bytes:
+            return self.download([array])[0]
+        landed = self._own_slab()[: array.nbytes]
+        self.stream.download(landed, array, 0)
+        self.stream.mark().wait()
+        return landed.view(array.dtype).reshape(array.shape)
+
+    def _own_slab(self) -> Slab:
+        if self._slab is None:
+            self._slab = self._slabs.take_slab(self._slab_bytes)
+        return self._slab
 
     def _collect(self, queued: list[tuple[Slab, Slab]]) -> None:
         if queued:

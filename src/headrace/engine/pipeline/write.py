@@ -14,7 +14,7 @@ from headrace.engine.pipeline.load import Lane
 from headrace.engine.pipeline.threads import ThreadPool
 from headrace.engine.pipeline.transfer import Channel, SlabSource, open_channel
 from headrace.engine.planning.inputs import Region
-from headrace.engine.planning.schedule import Schedule, download_slab_bytes
+from headrace.engine.planning.schedule import Schedule, writer_slab_bytes
 from headrace.engine.planning.step import Step
 from headrace.engine.sinks.base import Key
 from headrace.outputs import Partial
@@ -46,7 +46,7 @@ class Writer:
         self, step: Step, schedule: Schedule, device: Device, slabs: SlabSource, resources: ExitStack
     ) -> None:
         self._split, self._device = step.work.split, device
-        slab_bytes = download_slab_bytes(schedule)
+        slab_bytes = writer_slab_bytes(step.layout)
         channels = [
             resources.enter_context(open_channel(device, slabs, "writer", number, slab_bytes))
             for number in range(schedule.writers)
@@ -108,9 +108,11 @@ class Writer:
     def _write_object(self, channel: Channel, item: _Object) -> _Written:
         start, values = time.perf_counter(), item.values
         if not self._device.shares_host_memory:
-            packed = channel.stream.launch(lambda: self._device.xp.asarray(item.values, order="C"))
-            channel.stream.mark().wait()
-            (values,) = channel.download([packed()])
+            if not values.flags.c_contiguous:
+                packed = channel.stream.launch(lambda: self._device.xp.asarray(item.values, order="C"))
+                channel.stream.mark().wait()
+                values = packed()
+            values = channel.borrow(values)
         downloaded = time.perf_counter()
         path, stored_bytes = item.writer.write(item.place, values)
         return _Written(

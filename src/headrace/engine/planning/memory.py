@@ -103,8 +103,10 @@ def stamp_bytes(coverage: Coverage, box: Box) -> int:
 
 
 def constant_bytes(work: Pass) -> int:
-    return sum(
-        np.asarray(value).nbytes for member in work.members for value in member.plan.constants.values()
+    """What the pass holds from its first batch to its last: the plans' constants, and loaded models."""
+    constants = [value for member in work.members for value in member.plan.constants.values()]
+    return sum(np.asarray(value).nbytes for value in constants) + sum(
+        each.state_bytes for each in work.members
     )
 
 

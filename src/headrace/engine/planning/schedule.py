@@ -193,7 +193,7 @@ class Scheduler:
                 * (form.encoded_bytes if schedule.decode == "device" else form.slab_bytes)
                 for form in forms
             )
-            host += schedule.slabs * slab + (lanes + writers) * download_slab_bytes(schedule)
+            host += schedule.slabs * slab + lanes * download_slab_bytes(schedule)
             host += schedule.readers * STEP_BYTES
             in_lanes += writers * max(objects, default=0)
         return replace(
@@ -275,6 +275,9 @@ class Scheduler:
         reductions = ""
         if partials > least.batch_bytes:
             reductions = f", and one batch's results take {format_bytes(partials)}"
+        state_bytes = sum(member.state_bytes for member in self.work.members)
+        if state_bytes > least.batch_bytes:
+            reductions += f", and its model takes {format_bytes(state_bytes)}"
         batches = "batches" if least.lanes > 1 else "batch"
         return BudgetError(
             f"{self.work.name} needs {format_bytes(needed)} of {side} memory for {least.lanes} {batches} "
@@ -286,3 +289,9 @@ class Scheduler:
 
 def download_slab_bytes(schedule: Schedule) -> int:
     return min(schedule.slab_bytes, 2 * MiB)
+
+
+def writer_slab_bytes(layout: Layout) -> int:
+    """A writer compresses an object straight from its slab, unless the object is unusually large."""
+    sizes = [array.object_bytes for arrays in layout.arrays.values() for array in arrays.values()]
+    return min(max(sizes, default=0), 32 * MiB)

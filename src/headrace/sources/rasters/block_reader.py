@@ -17,7 +17,7 @@ from headrace.errors import DamagedChunkError, InputError
 from headrace.sources.rasters.assembling import assemble_on_gpu, rule_tables
 from headrace.sources.rasters.block_map import BlockMap
 from headrace.sources.rasters.fetching import Fetcher
-from headrace.sources.rasters.small_blocks import decode_parts
+from headrace.sources.rasters.small_blocks import decode_parts, pack_parts
 from headrace.sources.rasters.stack_reader import Layout, StackReader
 from headrace.sources.rasters.steps import NONE, RULE
 from headrace.storage.native import parts as p
@@ -29,7 +29,7 @@ from headrace.workload import Array
 _DEVICE_KINDS = {"deflate": pieces.ZLIB, "zstd": pieces.ZSTD}
 _MOST_ROOM = 16
 """A chunk's blocks may take so many times its bytes on a device, as where it is one of many interleaved bands."""
-_SMALL_BLOCKS, _SMALL_BYTES = 4000, 64 * MiB
+_SMALL_BLOCKS, _SMALL_BYTES = 1000, 16 * MiB
 """NumPy decodes a variable of at most so many blocks and bytes in less time than the compiled loop takes to load."""
 _FETCHED_BYTES = 16 * MiB
 _ENCODED_VALUES = 2**17
@@ -82,7 +82,8 @@ class BlockReader(StackReader):
         return fetched
 
     def read_encoded(self, chunks: Table, slab: Bytes) -> Fetched:
-        return self._read(chunks, _checked(slab, len(chunks) * self.format.encoded_bytes), packs=True)
+        slab = _checked(slab, len(chunks) * self.format.encoded_bytes)
+        return self._pack_meanwhile(chunks, slab) or self._read(chunks, slab, packs=True)
 
     def assemble(self, blocks: Array, decoded: Decoded) -> None:
         parts = self._map.parts(self._with_steps(decoded.chunks))
@@ -114,7 +115,8 @@ class BlockReader(StackReader):
     def _read_small(self, chunks: Table, out: Bytes) -> Fetched | None:
         """None leaves the chunks to the compiled loop."""
         count = len(self._map.sizes)
-        if count > _SMALL_BLOCKS or count * self._block_bytes > _SMALL_BYTES or "lzw" in self._map.codecs:
+        is_small = count <= _SMALL_BLOCKS and count * self._block_bytes <= _SMALL_BYTES
+        if "lzw" in self._map.codecs or (not is_small and _is_loop_compiled()):
             return None
         parts, seconds = self._map.parts(self._with_steps(chunks)), 0.0
         for some in _in_portions(parts):
@@ -127,8 +129,23 @@ class BlockReader(StackReader):
             seconds += time.perf_counter() - began
         return Fetched(self.stamps(chunks), int(parts[:, p.STORED_BYTES].sum()), 0, seconds)
 
+    def _pack_meanwhile(self, chunks: Table, slab: Bytes) -> Fetched | None:
+        """None leaves the chunks to the compiled loop."""
+        if _is_loop_compiled():
+            return None
+        parts, began = self._map.parts(self._with_steps(chunks)), time.perf_counter()
+        used_bytes, packed = 0, []
+        for some in _in_portions(parts):
+            rows = pack_parts(*self._fetcher.fetch(some), slab, used_bytes)
+            if rows is None:
+                return None
+            packed.append(rows)
+            used_bytes += int((-(-rows[:, pieces.SOURCE_BYTES] // 16) * 16).sum())
+        stored_bytes, seconds = int(parts[:, p.STORED_BYTES].sum()), time.perf_counter() - began
+        return Fetched(self.stamps(chunks), stored_bytes, 0, seconds, used_bytes, np.concatenate(packed))
+
     def _read(self, chunks: Table, out: Bytes, packs: bool) -> Fetched:
-        from headrace.storage.native import blocks, symbols  # Numba is slow to import.
+        from headrace.storage.native import blocks, symbols
 
         if "zstd" in symbols.missing and "zstd" in self._map.codecs:
             raise InputError(
@@ -228,6 +245,12 @@ class BlockReader(StackReader):
     @functools.cached_property
     def _rule_tables(self) -> Any:
         return rule_tables(self._layout.encoding, self._layout.steps.rules)
+
+
+def _is_loop_compiled() -> bool:
+    from headrace.storage.native import blocks
+
+    return blocks.is_compiled()
 
 
 def _in_portions(parts: Table) -> list[Table]:

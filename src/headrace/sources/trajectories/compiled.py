@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.jit import inlined
+from headrace.jit import entry, inlined
 from headrace.storage.native import files, streaming
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import entry
 
 STATUS = np.dtype([("status", np.int64, c.STAT_WORDS)])
 HAS_FILES, STREAMING_PAYS = c.HAS_FILES, streaming.PAYS
@@ -67,3 +66,9 @@ def convert_floats(
                 else:
                     word = np.uint32(_word(words, starts[frame, axis] + step * atom, is_swapped))
                     out[frame, atom, axis] = word.view(np.float32) * np.float32(scale)
+
+
+def start_compiling() -> None:
+    """Have `read_ranges` compiled in the background, unless it has been."""
+    no_bytes, no_ranges = np.empty(0, np.uint8), np.empty(0, np.int64)
+    read_ranges.is_ready(no_bytes, no_ranges, no_ranges, no_bytes, no_bytes, np.empty(0, STATUS))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.codecs import xtc
 from headrace.errors import InputError
 from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.files import (
@@ -24,6 +25,7 @@ from headrace.formats.trajectories.readers.base import System
 from headrace.formats.trajectories.structures import Indices, place, select_atoms
 from headrace.sources.arrays import Contents, FileArray, held_array
 from headrace.sources.options import TrajectoryOptions
+from headrace.sources.trajectories import mending
 from headrace.sources.trajectories.atoms import Atoms, DescribedAtoms
 from headrace.sources.trajectories.frame_file import FrameReader
 from headrace.sources.trajectories.indexing import Indexed, indexed
@@ -52,6 +54,11 @@ def describe(
     Raises:
         InputError: A file is missing, of no known format, damaged, cut short, or of other atoms.
     """
+    # No slower route can stand in for these loops, so a first run compiles them while it parses and indexes.
+    if any(str(location).lower().endswith(".xtc") for location in locations):
+        xtc.start_compiling()
+    if options.unwrap and options.topology:
+        mending.start_compiling()
     trajectory = _Trajectory(locations, options, cache, keep)
     selected, boxes = trajectory.selected(), trajectory.boxes
     clock = Clock()

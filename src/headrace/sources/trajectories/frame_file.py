@@ -116,7 +116,7 @@ class FrameReader:
 
     def decode(self, rows: Table, ranges: Ranges, packed: Bytes, out: NDArray[np.float32]) -> None:
         """From what `read` gave to (frames, atoms, 3) in Å."""
-        from headrace.sources.trajectories import compiled  # Numba is slow to import.
+        from headrace.sources.trajectories import compiled
 
         encoding = self.frames.encoding
         if encoding.kind == XTC:
@@ -155,14 +155,15 @@ class FrameReader:
         return stamp
 
     def _read_locally(self, ranges: Ranges, out: Bytes, is_slab: bool) -> int:
-        """In one call, since getting the GIL back after each is slow. Gives the file's stamp, or 0 on a failure."""
+        """In one call, since getting the GIL back is slow. Gives the file's stamp, or 0 if Python must read."""
         from headrace.sources.trajectories import compiled
 
         if not compiled.HAS_FILES:
             return 0
         if not hasattr(_own, "step"):
             _own.step, _own.statuses = np.empty(STEP_BYTES, np.uint8), np.zeros(1, compiled.STATUS)
-        path = np.frombuffer(os.fsencode(self.file.location) + b"\0", np.uint8)
+        path = np.frombuffer(bytearray(os.fsencode(self.file.location) + b"\0"), np.uint8)
         step = _own.step[: STEP_BYTES if is_slab and compiled.STREAMING_PAYS else 0]
-        stamp = compiled.read_ranges(path, ranges.read_offsets, ranges.read_sizes, out, step, _own.statuses)
-        return int(stamp) % 2**64
+        arguments = path, ranges.read_offsets, ranges.read_sizes, out, step, _own.statuses
+        is_ready = compiled.read_ranges.is_ready(*arguments)
+        return int(compiled.read_ranges(*arguments)) % 2**64 if is_ready else 0

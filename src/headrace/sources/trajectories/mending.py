@@ -43,7 +43,7 @@ class BatchMender:
         self._on_gpu: Tables | None = None
 
     def mend_on_host(self, positions: NDArray[np.float32], boxes: Floats) -> Outcomes:
-        from headrace.sources.trajectories.mending_cpu import mend_frames  # Numba is slow to import.
+        from headrace.sources.trajectories.mending_cpu import mend_frames
 
         self._check(positions, boxes)
         outcomes = np.zeros(len(positions), np.uint8)
@@ -94,6 +94,18 @@ class BatchMender:
                 self._on_gpu = Tables(*map(cupy.asarray, self._tables))
                 cupy.cuda.get_current_stream().synchronize()  # Other streams use them too.
             return self._on_gpu
+
+
+def start_compiling() -> None:
+    """Have the host's loop compiled in the background, unless it has been."""
+    from headrace.sources.trajectories.mending_cpu import mend_frames
+
+    atoms, integers = np.empty(0, np.int32), np.empty(0, np.int64)
+    tables = Tables(atoms, atoms, atoms, atoms, integers, np.empty((0, 2), np.int32))
+    frames, boxes = np.empty((0, 0, 3), np.float32), np.empty((0, 3, 3))
+    mend_frames.is_ready(
+        frames, boxes, tables, integers, np.empty(0), np.empty((3, 3)), np.empty(0, np.uint8)
+    )
 
 
 def count_outcomes(frames: Table, outcomes: Outcomes) -> Findings:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace import pieces as table
+from headrace.jit import entry, inner
 from headrace.storage.native import deflate, files, filters, frames, lzw, streaming
 from headrace.storage.native import parts as p
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import entry, inner
 from headrace.storage.native.job import ALIGNMENT
 from headrace.storage.reader import STEP_BYTES, Bytes, Table
 
@@ -204,3 +204,12 @@ def read_parts(
     if call.zstd_context:
         c.zstd_free(call.zstd_context)
     return failed
+
+
+def is_compiled() -> bool:
+    """Whether `read_parts` can begin at once. If not, it is being compiled meanwhile."""
+    no_bytes, no_table = np.empty(0, np.uint8), np.empty((0, 0), np.int64)
+    scratch = Scratch(no_bytes, no_bytes, no_bytes, np.empty(0, np.int64))
+    return read_parts.is_ready(
+        np.empty(0, CALL), no_table, no_table, no_bytes, no_bytes, no_bytes, scratch, no_table
+    )

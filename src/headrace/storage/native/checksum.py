@@ -8,13 +8,9 @@ Elsewhere the library does it all.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from headrace.jit import Intrinsic, inner
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import inner
 from headrace.storage.native.job import FOLDED_BYTES, Job
 from headrace.storage.reader import Bytes
 
@@ -37,6 +33,9 @@ def _power_of_x(exponent: int) -> int:
 
 
 def _emit_fold(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    from llvmlite import ir
+    from numba.core import cgutils
+
     state, source, blocks, target = arguments
     word, byte, words = ir.IntType(64), ir.IntType(8), VECTOR_BYTES // 8
     if not FEATURES.issubset(context.codegen().magic_tuple()[2].split(",")):
@@ -70,10 +69,12 @@ def _emit_fold(context: Any, builder: Any, signature: Any, arguments: Any) -> An
 
 
 def _type_fold(context: Any, state: Any, source: Any, blocks: Any, target: Any) -> Any:
+    from numba import types
+
     return types.int64(types.int64, types.int64, types.int64, types.int64), _emit_fold
 
 
-_fold = intrinsic(_type_fold)
+_fold = Intrinsic(_type_fold)
 """Fold at least one block, and give the bytes taken: 0 on a processor that cannot."""
 
 

@@ -7,8 +7,8 @@ offset, a lost end, and a stretch that was never written. The device verifies th
 import numpy as np
 
 from headrace.codecs.deflate import CHECKSUM_BYTES, MOST_EXPANSION
+from headrace.jit import inner
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import inner
 from headrace.storage.reader import Bytes, Table
 
 ZLIB_HEADER_BYTES, GZIP_HEADER_BYTES, GZIP_SIZE_BYTES = 2, 10, 4

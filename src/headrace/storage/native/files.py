@@ -6,9 +6,9 @@ import stat
 
 import numpy as np
 
+from headrace.jit import inner
 from headrace.storage.native import checksum
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import inner
 from headrace.storage.native.job import ABSENT, LEFT, LENGTH, OFFSET, ROW, Job
 from headrace.storage.objects.local import STAMP_FACTOR
 from headrace.storage.reader import Bytes, Table

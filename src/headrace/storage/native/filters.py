@@ -6,11 +6,10 @@
 from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
+from headrace.jit import Intrinsic, entry, inner
 from headrace.storage.native import parts as p
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import entry, inner
 from headrace.storage.reader import Bytes, Table
 
 Words = Any
@@ -24,7 +23,7 @@ def _type_swapped(context: Any, word: Any) -> Any:
     return word(word), emit
 
 
-_swapped = intrinsic(_type_swapped)
+_swapped = Intrinsic(_type_swapped)
 
 
 @inner

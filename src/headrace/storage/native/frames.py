@@ -7,8 +7,8 @@ without decoding is checked. A frame that is refused here may well be valid: the
 import numpy as np
 
 from headrace import pieces as table
+from headrace.jit import entry, inner
 from headrace.storage.native.deflate import gzip_piece, zlib_piece
-from headrace.storage.native.jit import entry, inner
 from headrace.storage.native.job import BLOSC_FRAME, GZIP_STREAM, LZ4_BLOCK, ZLIB_STREAM, Job
 from headrace.storage.reader import Bytes, Table
 

@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 
+from headrace.jit import entry, inner
 from headrace.pieces import REPEAT
 from headrace.storage.native import checksum, deflate, files, streaming
 from headrace.storage.native import symbols as c
 from headrace.storage.native.frames import add_piece, admit, has_blosc_sizes, has_lz4_size
-from headrace.storage.native.jit import entry, inner
 from headrace.storage.native.job import (
     ABSENT,
     ALIGNMENT,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace.storage.native.jit import inner
+from headrace.jit import inner
 from headrace.storage.reader import Bytes, Table
 
 CLEAR, END, FIRST_FREE, CODES = 256, 257, 258, 4096

@@ -8,13 +8,9 @@ import platform
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from headrace.jit import Intrinsic, inner
 from headrace.storage.native import symbols as c
-from headrace.storage.native.jit import inner
 from headrace.storage.reader import Bytes
 
 PAYS = platform.machine() == "x86_64"
@@ -23,6 +19,9 @@ LINE_BYTES = 64
 
 
 def _emit_stream(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    from llvmlite import ir
+    from numba.core import cgutils
+
     target, source, lines = arguments
     word = ir.IntType(64)
     line = ir.VectorType(word, LINE_BYTES // 8).as_pointer()
@@ -38,10 +37,12 @@ def _emit_stream(context: Any, builder: Any, signature: Any, arguments: Any) -> 
 
 
 def _type_stream(context: Any, target: Any, source: Any, lines: Any) -> Any:
+    from numba import types
+
     return types.int64(types.int64, types.int64, types.int64), _emit_stream
 
 
-_stream = intrinsic(_type_stream)
+_stream = Intrinsic(_type_stream)
 """Copy whole lines to an aligned target, and give the bytes taken."""
 
 

@@ -7,12 +7,10 @@ import ctypes
 import importlib
 import platform
 import sys
-from typing import Any
 
-from llvmlite import binding
-from numba import types
+from headrace.jit import CFunction
 
-_WORD, _INT = types.int64, types.int32
+_WORD, _INT = "int64", "int32"
 
 # The numbers of fstat and newfstatat, which glibc before 2.33 does not export, and the byte at which st_mode
 # lies in `struct stat`.
@@ -26,39 +24,34 @@ missing: set[str] = set()
 """Codecs that this installation's wheels do not export. Their functions must not be called."""
 
 
-def _libc(name: str, result: Any, words: int) -> Any:
-    return types.ExternalFunction(name, result(*[_WORD] * words))
-
-
-def _shipped(codec: str, module: str, name: str, result: Any, words: int) -> Any:
+def _shipped(codec: str, module: str, name: str, result: str, words: int) -> CFunction:
     try:
         function = ctypes.CDLL(importlib.import_module(module).__file__)[name]
         address = ctypes.cast(function, ctypes.c_void_p).value
     except (ImportError, OSError, AttributeError):
         missing.add(codec)
         address = 1  # Linking needs some address.
-    binding.add_symbol(f"headrace_{name}", address)
-    return _libc(f"headrace_{name}", result, words)
+    return CFunction(f"headrace_{name}", result, words, address)
 
 
-openat = _libc("openat", _INT, 3)
-close = _libc("close", _INT, 1)
-pread = _libc("pread", _WORD, 4)
-faccessat = _libc("faccessat", _INT, 4)
-readlinkat = _libc("readlinkat", _WORD, 4)
-syscall = _libc("syscall", _WORD, 5)
-clock_gettime = _libc("clock_gettime", _INT, 2)
-errno_location = _libc("__errno_location", _WORD, 0)
-memmove = _libc("memmove", _WORD, 3)
+openat = CFunction("openat", _INT, 3)
+close = CFunction("close", _INT, 1)
+pread = CFunction("pread", _WORD, 4)
+faccessat = CFunction("faccessat", _INT, 4)
+readlinkat = CFunction("readlinkat", _WORD, 4)
+syscall = CFunction("syscall", _WORD, 5)
+clock_gettime = CFunction("clock_gettime", _INT, 2)
+errno_location = CFunction("__errno_location", _WORD, 0)
+memmove = CFunction("memmove", _WORD, 3)
 
 # It uses the processor's CRC instruction on three interleaved streams where there is one, else tables.
-crc32c_extend = _shipped("crc32c", "google_crc32c._crc32c", "crc32c_extend", types.uint32, 3)
+crc32c_extend = _shipped("crc32c", "google_crc32c._crc32c", "crc32c_extend", "uint32", 3)
 zstd_new = _shipped("zstd", "numcodecs.zstd", "ZSTD_createDCtx", _WORD, 0)
 zstd_free = _shipped("zstd", "numcodecs.zstd", "ZSTD_freeDCtx", _WORD, 1)
 zstd_decompress = _shipped("zstd", "numcodecs.zstd", "ZSTD_decompressDCtx", _WORD, 5)
 lz4_decompress = _shipped("lz4", "numcodecs.lz4", "LZ4_decompress_safe", _INT, 4)
 blosc_decompress = _shipped("blosc", "numcodecs.blosc", "blosc_decompress_ctx", _INT, 4)
 inflater_new = _shipped("zlib", "deflate._deflate", "libdeflate_alloc_decompressor", _WORD, 0)
-inflater_free = _shipped("zlib", "deflate._deflate", "libdeflate_free_decompressor", types.void, 1)
+inflater_free = _shipped("zlib", "deflate._deflate", "libdeflate_free_decompressor", "void", 1)
 zlib_decompress = _shipped("zlib", "deflate._deflate", "libdeflate_zlib_decompress_ex", _INT, 7)
 gzip_decompress = _shipped("gzip", "deflate._deflate", "libdeflate_gzip_decompress_ex", _INT, 7)

@@ -20,6 +20,8 @@ C_INT_LIMIT = 2**31 - 1
 
 _NO_BYTES = np.empty(0, np.uint8)
 _NO_TABLE = np.empty((0, PIECE_COLUMNS), np.int64)
+_NO_JOBS = np.empty(0, JOB)
+_NO_STAMPS = np.empty(0, np.int64)
 
 
 class Workspace:
@@ -50,6 +52,12 @@ class Workspace:
         )
         self._scratch = _NO_BYTES
         self._pieces = self._shuffles = _NO_TABLE
+        self._is_compiled = False
+
+    def is_compiled(self) -> bool:
+        """Whether `decode` and `pack` can begin at once. If not, their loop is being compiled meanwhile."""
+        self._is_compiled = self._is_compiled or _has_reading_loop()
+        return self._is_compiled
 
     def decode(self, chunks: Table, out: Bytes, *, is_slab: bool) -> tuple[Fetched, list[int]]:
         """Decode what is plainly sound, and give the rows that are left."""
@@ -75,7 +83,13 @@ class Workspace:
         at = int(self._job["used_bytes"])
         placed = slab[at : at + len(frame)]
         placed[:] = frame
-        if admitted := frames.admit_one(self._jobs, placed, at, row, self._pieces, self._shuffles):
+        arguments = placed, at, row, self._pieces, self._shuffles
+        # Where there is a compiled loop, it takes nearly all frames, so compiling the gate alone would not pay.
+        if not self.packs and frames.admit_one.is_ready(self._jobs, *arguments):
+            admitted = frames.admit_one(self._jobs, *arguments)
+        else:
+            admitted = frames.admit_one.in_python(self._jobs.view(np.recarray), *arguments)
+        if admitted:
             self._advance(len(frame))
         return admitted
 
@@ -95,12 +109,11 @@ class Workspace:
         self._shuffles = _NO_TABLE
 
     def stamps(self, chunks: Table) -> NDArray[np.uint64] | None:
+        """None if Python must look instead."""
         wants, stamps = np.empty((len(chunks), WANT_COLUMNS), np.int64), np.empty(len(chunks), np.int64)
-        return (
-            stamps.view(np.uint64)
-            if groups.stamp_group(self._jobs, self._path, chunks, wants, stamps)
-            else None
-        )
+        arguments = self._jobs, self._path, chunks, wants, stamps
+        is_done = groups.stamp_group.is_ready(*arguments) and groups.stamp_group(*arguments)
+        return stamps.view(np.uint64) if is_done else None
 
     def _choose_steps(self, into_slab: bool, scratch_bytes: int) -> None:
         streamed = self._job["streamed"] = into_slab and streaming.PAYS
@@ -121,6 +134,18 @@ class Workspace:
             raise IndexError("a chunk's position lies off the array's grid")
         fetched = Fetched(stamps.view(np.uint64), stored_bytes, filled, nanoseconds / 1e9)
         return fetched, sorted(wants[wants[:, LENGTH] == LEFT, ROW].tolist()) if left else []
+
+
+def start_compiling() -> None:
+    """Have the loops compiled in the background, unless they have been."""
+    _has_reading_loop()
+    groups.stamp_group.is_ready(_NO_JOBS, _NO_BYTES, _NO_TABLE, _NO_TABLE, _NO_STAMPS)
+    frames.admit_one.is_ready(_NO_JOBS, _NO_BYTES, 0, 0, _NO_TABLE, _NO_TABLE)
+
+
+def _has_reading_loop() -> bool:
+    tables, memory = (_NO_TABLE, _NO_TABLE, _NO_STAMPS), (_NO_BYTES, _NO_BYTES, _NO_BYTES)
+    return groups.read_group.is_ready(_NO_JOBS, _NO_BYTES, *tables, *memory, _NO_TABLE, _NO_TABLE, _NO_TABLE)
 
 
 def _compressor_name(layout: Layout) -> str | None:

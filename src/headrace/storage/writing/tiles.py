@@ -16,6 +16,7 @@ import zstandard
 from numcodecs import blosc
 from numpy.typing import NDArray
 
+from headrace.codecs.interface import Buffer
 from headrace.source import Coordinate
 from headrace.storage.writing.creation import BLOSC_LEVEL, ZSTD_LEVEL, compressors
 from headrace.storage.writing.durable import flush, sync, writing
@@ -168,11 +169,12 @@ class ObjectWriter:
     def write(self, place: tuple[int, ...], values: NDArray[Any]) -> tuple[Path, int]:
         """Returns the file and its size. Its name is durable only after `sync_names`."""
         path = object_path(self.folder, place)
-        content = b"".join(self._shard(values)) if self.array.shards else self._chunk(values)
+        content = self._shard(values) if self.array.shards else self._chunk(values)
         temporary = self._temporaries / uuid.uuid4().hex
         with writing(path):
             with temporary.open("wb") as file:
-                file.write(content)
+                file.writelines(content)
+                size_bytes = file.tell()
                 file.flush()
                 flush(file.fileno())
             try:
@@ -180,16 +182,17 @@ class ObjectWriter:
             except FileNotFoundError:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 temporary.replace(path)
-        return path, len(content)
+        return path, size_bytes
 
-    def _chunk(self, values: NDArray[Any]) -> bytes:
+    def _chunk(self, values: NDArray[Any]) -> list[Buffer]:
+        """Its bytes in pieces. Joining them would hold the GIL, and keep every other writer waiting."""
         if values.shape != self.array.chunks:
             whole = np.full(self.array.chunks, self._fill, values.dtype)
             whole[tuple(map(slice, values.shape))] = values
             values = whole
         flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if self.array.codec == "none":
-            return flat.tobytes()
+            return [flat.data]
         if self.array.codec == "lz4":
             return _checksummed(
                 blosc.compress(flat, b"lz4", BLOSC_LEVEL, blosc.SHUFFLE, typesize=values.itemsize)
@@ -198,7 +201,7 @@ class ObjectWriter:
             self._per_thread.zstd = zstandard.ZstdCompressor(ZSTD_LEVEL)
         return _checksummed(self._per_thread.zstd.compress(flat))
 
-    def _shard(self, values: NDArray[Any]) -> Iterator[bytes]:
+    def _shard(self, values: NDArray[Any]) -> Iterator[Buffer]:
         counts = [
             size // chunk for size, chunk in zip(self.array.object_shape, self.array.chunks, strict=True)
         ]
@@ -211,15 +214,16 @@ class ObjectWriter:
                 slice(i * chunk, (i + 1) * chunk) for i, chunk in zip(place, self.array.chunks, strict=True)
             )
             content = self._chunk(values[tuple(cuts)])
-            index[place] = offset, len(content)
-            offset += len(content)
-            yield content
-        yield _checksummed(index.tobytes())
+            size_bytes = sum(map(len, content))
+            index[place] = offset, size_bytes
+            offset += size_bytes
+            yield from content
+        yield from _checksummed(index.tobytes())
 
 
-def _checksummed(content: bytes) -> bytes:
+def _checksummed(content: bytes) -> list[Buffer]:
     checksum: int = google_crc32c.value(content)
-    return content + checksum.to_bytes(4, "little")
+    return [content, checksum.to_bytes(4, "little")]
 
 
 def sync_names(folders: Iterable[Path], root: Path) -> None:

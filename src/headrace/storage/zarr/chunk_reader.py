@@ -1,4 +1,7 @@
-"""The reader of a Zarr array: the compiled loop takes the chunks that it can, and Python takes the rest."""
+"""The reader of a Zarr array: the compiled loop takes the chunks that it can, and Python takes the rest.
+
+Until the loop has been compiled, Python takes them all.
+"""
 
 import math
 import os
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
 Place = Callable[[int, Buffer | None], float]
 """Puts a row's stored bytes (None if absent) where they belong, and gives the seconds spent decoding."""
 
-_SMALL_CHUNKS, _SMALL_BYTES = 2000, 256 * MiB
+_SMALL_CHUNKS, _SMALL_BYTES = 500, 64 * MiB
 """Python reads an array within both bounds in less time than the compiled loop takes to load."""
 
 
@@ -48,7 +51,7 @@ class ZarrReader(ChunkReader):
         fetched, left = _nothing_read(chunks)
         if self._native:
             with self._workspace() as workspace:
-                if workspace.decodes:
+                if workspace.decodes and workspace.is_compiled():
                     fetched, left = workspace.decode(chunks, out, is_slab=is_slab)
 
         def place(row: int, stored: Buffer | None) -> float:
@@ -97,11 +100,8 @@ class ZarrReader(ChunkReader):
 
         with self._workspace() as workspace:
             workspace.begin_packing(len(chunks))
-            if not len(chunks) and workspace.has_gate and not workspace.packs:
-                workspace.pack_frame(
-                    0, slab[:0], slab
-                )  # This loads the gate, which turns the empty frame down.
-            fetched, left = workspace.pack(chunks, slab) if workspace.packs else _nothing_read(chunks)
+            packs = self._native and workspace.packs and workspace.is_compiled()
+            fetched, left = workspace.pack(chunks, slab) if packs else _nothing_read(chunks)
             workspace.finish_packing(self._finish(chunks, left, fetched, place))
         return fetched
 
@@ -151,7 +151,7 @@ class ZarrReader(ChunkReader):
         try:
             workspace = self._idle.pop()
         except IndexError:
-            from headrace.storage.native.workspace import Workspace  # Numba is slow to import.
+            from headrace.storage.native.workspace import Workspace
 
             workspace = Workspace(self._layout, self.format, self._folder, strict=self._strict)
         yield workspace

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from headrace.engine.planning.step import Step
 from headrace.errors import DeviceMemoryError, WorkloadError
+from headrace.jit.background import wait_for_compilers
 from headrace.tuning.search.space import StepSpace
 from headrace.tuning.search.trials import Point
 from headrace.tuning.sweep import input_bytes
@@ -56,6 +57,7 @@ def run_warm_up(trial_runner: TrialRunner, space: StepSpace, budget_seconds: flo
     timings = {
         point: _time_wave(trial_runner, space, point, size, 1) for point in by_route_and_workers.values()
     }
+    wait_for_compilers()
     # The device's decoder takes as long over a small batch as over a large one, so the host's tells more.
     point = min(timings, key=lambda point: (point.decode != "host", -point.workers))
     cache = _expected_cache_state(trial_runner, space, point, cached_share, timings[point])
