@@ -7,7 +7,7 @@ import re
 import threading
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,7 @@ _lock = threading.Lock()
 _texts: "weakref.WeakKeyDictionary[CudaSource, str]" = weakref.WeakKeyDictionary()
 _modules: dict[tuple[str, int], Any] = {}
 _kernels: dict[tuple[Any, ...], _Kernel] = {}
+_compilers: dict[tuple[str, int], threading.Thread] = {}
 
 
 def reread_sources() -> None:
@@ -116,13 +117,34 @@ def reread_sources() -> None:
     _texts.clear()
 
 
+def is_compiled(source: CudaSource, macros: Mapping[str, object]) -> bool:
+    """Whether a launch on the current device would find its code. If not, a thread compiles it meanwhile."""
+    import cupy
+
+    text, device = _defines(macros) + _text(source), cupy.cuda.runtime.getDevice()
+    if (text, device) in _modules:
+        return True
+
+    def load() -> None:
+        cupy.cuda.runtime.setDevice(device)
+        with contextlib.suppress(Exception):  # The launch tries again, and shows the error.
+            _module(text, device)
+
+    # Not a daemon: it takes a second, and only a compilation that ends is kept for the next process.
+    thread = threading.Thread(target=load, name="headrace NVRTC")
+    if _compilers.setdefault((text, device), thread) is thread and not _saved_path(text).exists():
+        thread.start()
+    return not _compilers[text, device].is_alive()
+
+
+def _text(source: CudaSource) -> str:
+    return _texts.get(source) or _texts.setdefault(source, source.text())
+
+
 def _kernel(source: CudaSource, name: str, macros: dict[str, object]) -> _Kernel:
     import cupy
 
-    text = _texts.get(source)
-    if text is None:
-        text = _texts.setdefault(source, source.text())
-    device = cupy.cuda.runtime.getDevice()
+    text, device = _text(source), cupy.cuda.runtime.getDevice()
     key = (text, device, name, *sorted(macros.items()))
     if key not in _kernels:
         with _lock:
@@ -153,21 +175,33 @@ def _function(text: str, name: str, device: int) -> Any:
 
     if _ANY_INCLUDE.search(text):
         return cupy.RawKernel(text, name, options=OPTIONS).kernel
+    return _module(text, device).get_function(name)
+
+
+def _module(text: str, device: int) -> Any:
+    import cupy
+
     if (text, device) not in _modules:
         module = cupy.cuda.Module()
         module.load(_machine_code(text))
-        _modules[text, device] = module
-    return _modules[text, device].get_function(name)
+        _modules.setdefault((text, device), module)
+    return _modules[text, device]
 
 
-def _machine_code(text: str) -> bytes:
-    """For the current device. It is kept beside CuPy's own kernels, behind a checksum, for later processes."""
+def _saved_path(text: str) -> Path:
+    """Where its code for the current device is kept for later processes: beside CuPy's own kernels."""
     import cupy
 
     target = cupy.cuda.Device().compute_capability, cupy.cuda.nvrtc.getVersion(), cupy.__version__
     digest = hashlib.sha256(repr((text, OPTIONS, target)).encode()).hexdigest()
     folder = Path(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache")
-    path = Path(os.path.expanduser(folder), f"headrace-{digest}.cubin")  # noqa: PTH111 (There may be no home.)
+    return Path(os.path.expanduser(folder), f"headrace-{digest}.cubin")  # noqa: PTH111 (There may be no home.)
+
+
+def _machine_code(text: str) -> bytes:
+    import cupy
+
+    path = _saved_path(text)
     with contextlib.suppress(OSError):
         saved = path.read_bytes()
         checksum, code = saved[:_CHECKSUM_BYTES], saved[_CHECKSUM_BYTES:]
@@ -182,7 +216,7 @@ def _machine_code(text: str) -> bytes:
     return code
 
 
-def _defines(macros: dict[str, object]) -> str:
+def _defines(macros: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in sorted(macros.items()))
 
 

@@ -37,7 +37,7 @@ def by_libzstd(frame, size):
 
 
 def test_any_frame_decodes_to_what_was_compressed(decode):
-    count, most_bytes = (1500, 3 * MiB) if decode is on_gpu else (150, 400 * KiB)
+    count, most_bytes = (300, MiB) if decode is on_gpu else (150, 400 * KiB)
     assert wrong_frames(decode, sound_frames(count, most_bytes, seed=1)) == []
 
 

@@ -42,7 +42,7 @@ def read_variable(variable, route):
     """Half of the chunks go in a random order.
 
     `route` is library, device, or one of the host's: small (NumPy), host (compiled) and python (compiled, with the
-    bytes fetched as from a server). `meanwhile` is the device's route before the loop is compiled.
+    bytes fetched as from a server).
     """
     padded = np.empty(np.multiply(grid_of(variable), variable.chunks), variable.dtype)
     reader = LibraryReader(variable.opener.layout, "") if route == "library" else open_reader(variable)
@@ -51,11 +51,10 @@ def read_variable(variable, route):
         closing(reader),
         mock.patch.object(symbols, "HAS_FILES", symbols.HAS_FILES and route != "python"),
         mock.patch.object(block_reader, "_SMALL_BYTES", block_reader._SMALL_BYTES * (route == "small")),
-        mock.patch.object(block_reader, "_is_loop_compiled", lambda: route != "meanwhile"),
     ):
         in_order, others = np.array_split(all_chunks(variable), 2)
         for group in (in_order, np.random.default_rng(0).permutation(others)):
-            data = read_chunks(reader, group, route in ("device", "meanwhile")).view(variable.dtype)
+            data = read_chunks(reader, group, route == "device").view(variable.dtype)
             for chunk, values in zip(group, data.reshape(len(group), *lengths[list(order)]), strict=True):
                 padded[*map(slice, chunk * lengths, (chunk + 1) * lengths)] = values.transpose(
                     np.argsort(order)
@@ -81,8 +80,7 @@ def check_every_route(files, name, expected, device="cpu"):
     physical = variable.packing.decode(found, np.float64).astype(precision)
     np.testing.assert_array_equal(physical, np.asarray(expected).astype(precision), strict=True)
     if device == "cpu":
-        routes = "small", "host", "device", "python", "meanwhile"
-        others = [read_variable(variable, route) for route in routes]
+        others = [read_variable(variable, route) for route in ("small", "host", "device", "python")]
     else:
         others = [
             stream_variable(files, variable, device=device, decode=route) for route in ("host", "device")

@@ -16,7 +16,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @contextmanager
 def starting_job(arguments: Sequence[str]) -> Iterator[None]:
-    """For the first imports of a process. If it is to run or tune, the GPU starts meanwhile, and a terminal says so."""
+    """For the first imports of a process. If it is to run or tune, the GPU and the server start meanwhile."""
     is_a_job = bool({"run", "tune"} & set(arguments[:1])) and not {"-h", "--help"} & set(arguments)
     if not is_a_job:
         yield
@@ -26,14 +26,29 @@ def starting_job(arguments: Sequence[str]) -> Iterator[None]:
         from headrace.devices.cuda import cards
 
         threading.Thread(target=cards.open_first_card, name="headrace GPU start").start()
+    if "--direct" not in arguments:
+        from headrace.flows import server
+
+        server.preload()
     shows = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     if shows:
         print("Loading headrace", end="", file=sys.stderr, flush=True)
     try:
+        _import_zarr()
         yield
     finally:
         if shows:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def _import_zarr() -> None:
+    """Zarr imports CuPy, whose test helpers load when they are first looked at, and bring SciPy and pytest along.
+
+    pydantic looks at every listed module when it reads a model's docstrings. They can still be imported later.
+    """
+    import zarr  # noqa: F401
+
+    sys.modules.pop("cupy.testing", None)
 
 
 def _takes_the_first_gpu(arguments: Sequence[str]) -> bool:

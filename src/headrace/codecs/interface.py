@@ -61,6 +61,10 @@ class DeviceDecoder:
         """Why it cannot run on this machine's GPU, or nothing."""
         return ""
 
+    def is_compiled(self) -> bool:
+        """Whether `on_gpu` would wait for no compiler to speak of. If it would, that is at work meanwhile."""
+        return True
+
     def on_gpu(self, pieces: DevicePieces) -> tuple[Any, Any]:
         """Queue the decoding. Gives two device arrays: each piece's int32 status, 0 if sound, and its int64 size."""
         raise NotImplementedError

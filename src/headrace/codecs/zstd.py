@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from headrace import pieces
 from headrace.codecs.interface import Buffer, Codec, Damage, DeviceDecoder, DevicePieces, check_decoded_size
-from headrace.kernels import CudaSource
+from headrace.kernels import CudaSource, is_compiled
 from headrace.units import KiB, MiB
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
@@ -86,6 +86,9 @@ class ZstdOnDevice(DeviceDecoder):
     kind = pieces.ZSTD
     scratch = 2.8
     pieces_per_core = 0.5
+
+    def is_compiled(self) -> bool:
+        return is_compiled(CUDA, MACROS)
 
     def on_gpu(self, pieces: DevicePieces) -> tuple[Any, Any]:
         import cupy

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
@@ -86,6 +86,10 @@ class Device(ABC):
         `scratch(name, bytes)` lends a buffer.
         """
         raise NotImplementedError(f"{self.label} does not decode")
+
+    def has_decoders(self, kinds: Iterable[int]) -> bool:
+        """Whether its decoders for these kinds of piece are compiled. If not, that is under way."""
+        return True
 
     def follow(self, stream: Stream, other: int) -> None:
         """Hold `stream` back until another library's stream, given as DLPack gives it, has done its work."""

@@ -118,6 +118,10 @@ class ChunkReader(ABC):
         """Pack the chunks, still compressed, into a slab of `len(chunks) * encoded_bytes`, and gate them."""
         raise NotImplementedError(self.format.reason)
 
+    def is_compiled(self) -> bool:
+        """Whether `read_encoded` has its compiled code. If not, that is being made, and the host can decode."""
+        return True
+
     def assemble(self, blocks: Array, decoded: Decoded) -> None:
         """Fill `decoded` from what the pieces decoded to, which is `block_bytes` for each chunk."""
         raise NotImplementedError("the pieces are the chunks")

@@ -23,7 +23,7 @@ from headrace.engine.pipeline.threads import ThreadPool
 from headrace.engine.pipeline.transfer import Channel, SlabRing, SlabSource, open_channel
 from headrace.engine.planning.inputs import Indexes, Region, chunk_table
 from headrace.engine.planning.passes import Pass
-from headrace.engine.planning.schedule import Schedule, download_slab_bytes
+from headrace.engine.planning.schedule import ASKED_FOR, Schedule, download_slab_bytes
 from headrace.errors import DamagedChunkError
 from headrace.settings import Settings
 from headrace.storage.opening import open_reader
@@ -186,21 +186,29 @@ class Loader:
         reader = self._readers[location]
         count = max(self._schedule.most_chunks[number], len(chunks))
         packed = None
-        if self._on_device(reader):
+        if self._on_device(reader) and not self._host_serves_meanwhile(reader):
             packed = lane.buffer(f"packed {number}", count * reader.format.encoded_bytes)
         decoded = lane.buffer(f"decoded {number}", count * reader.format.chunk_bytes)
         return _Fetch(location, reader, chunks, decoded, packed)
 
     def _load_code(self, reader: ChunkReader, rank: int) -> None:
-        """Numba takes seconds to load or compile. In the first batch, that would be timed as reading."""
+        """In the first batch, loading it would be timed as reading."""
         no_chunks, no_bytes = np.empty((0, rank), np.int64), np.empty(0, np.uint8)
-        if self._on_device(reader):
+        if self._on_device(reader) and not self._host_serves_meanwhile(reader):
             reader.read_encoded(no_chunks, no_bytes)
         else:
             reader.read_decoded(no_chunks, no_bytes)
 
     def _on_device(self, reader: ChunkReader) -> bool:
         return self._schedule.decode == "device" and bool(reader.format.device_kinds)
+
+    def _host_serves_meanwhile(self, reader: ChunkReader) -> bool:
+        """Until the device's route is compiled, the host decodes, if the user lets it and the slabs have room."""
+        form = reader.format
+        if self._schedule.decode_reason == ASKED_FOR or form.encoded_bytes < form.chunk_bytes:
+            return False
+        has_decoders = self._device.has_decoders(form.device_kinds)
+        return not (reader.is_compiled() and has_decoders)
 
     def _slot_bytes(self, reader: ChunkReader) -> int:
         return reader.format.encoded_bytes if self._on_device(reader) else reader.format.chunk_bytes
@@ -226,7 +234,8 @@ class Loader:
     @ranged("read")
     def _read_group(self, channel: Channel, item: tuple[_Fetch, slice]) -> _Group:
         fetch, rows = item
-        chunks, slot_bytes = fetch.chunks[rows], self._slot_bytes(fetch.reader)
+        chunks, form = fetch.chunks[rows], fetch.reader.format
+        slot_bytes = form.chunk_bytes if fetch.packed is None else form.encoded_bytes
         offset, size = rows.start * slot_bytes, len(chunks) * slot_bytes
         begun = time.perf_counter()
         if self._device.shares_host_memory:

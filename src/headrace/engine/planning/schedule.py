@@ -26,6 +26,7 @@ from headrace.settings import TUNED, Route, Settings
 from headrace.storage.reader import STEP_BYTES, ChunkFormat
 from headrace.units import GiB, KiB, MiB, format_bytes, parse_bytes
 
+ASKED_FOR = "asked for"
 SLAB_BYTES = 64 * MiB
 """Each slab costs half a millisecond of the GIL, so smaller ones cannot carry 30 GB/s."""
 _DECODING_SLAB_BYTES = 16 * MiB  # A core decodes this in 30 ms; more would leave others idle at the end.
@@ -37,6 +38,8 @@ XTC frames do. Their values pass so quickly that the waits between stages would 
 _FEWEST_BATCHES = {"host": 12, "device": 8}
 """The fewest batches into which a GPU's job is cut, by route. The first batch's reading and the last one's
 writing overlap with nothing, but the GPU's decoder takes about as long for a small batch as for a large one."""
+_SMALL_BATCH_BYTES = 32 * MiB
+"""For a GPU. Below this, fewer batches in flight are better than smaller ones."""
 _PARTS_HELD = 3
 
 
@@ -93,7 +96,13 @@ class Scheduler:
     def fit(self, settings: Settings, preferred: Settings | None = None) -> Schedule:
         """`settings` are kept or refused. `preferred` ones, such as a saved tuning, shrink if they must."""
         given = {name: getattr(settings, name) for name in TUNED if getattr(settings, name) is not None}
-        schedule = self._wanted_schedule((preferred or Settings()).model_copy(update=given))
+        wanted = (preferred or Settings()).model_copy(update=given)
+        schedule = self._wanted_schedule(wanted)
+        if schedule.device_bytes > self.budget.device_bytes and not wanted.batch_size:
+            # A GPU is fastest with as many bytes in flight as fit, and halving could leave half its budget unused.
+            fitting_bytes = schedule.batch_bytes * self.budget.device_bytes // schedule.device_bytes
+            in_flight_bytes = fitting_bytes * schedule.lanes
+            schedule = self._wanted_schedule(wanted, in_flight_bytes)
         while not self._fits(schedule):
             smaller = next(self._smaller_schedules(schedule, settings), None)
             if smaller is None:
@@ -111,7 +120,7 @@ class Scheduler:
             return self._with_memory_needs(replace(schedule, prefetch=schedule.lanes // 2 - 1))
         return None
 
-    def _wanted_schedule(self, settings: Settings) -> Schedule:
+    def _wanted_schedule(self, settings: Settings, most_in_flight_bytes: float = math.inf) -> Schedule:
         cores, on_cpu = self.budget.cores, self.machine.kind == "cpu"
         readers = settings.readers or min(cores if on_cpu or cores <= 4 else cores - 1, 32)
         decode, reason = self._route(settings.decode, readers)
@@ -122,6 +131,7 @@ class Scheduler:
         ):
             size, prefetch, slab_limit = _COMPACT_RULE
         prefetch = settings.prefetch if settings.prefetch is not None else prefetch or cores
+        size = int(min(size, max(most_in_flight_bytes / (prefetch + 1), _SMALL_BATCH_BYTES)))
         asked = settings.batch_size
         batch = self._batch_of_size(asked) if asked else self._usual_batch(size, prefetch + 1, decode)
         if decode == "device" and settings.prefetch is None:
@@ -138,7 +148,7 @@ class Scheduler:
         forms = [self.formats[variable.location] for variable in self.work.variables]
         able = [form for form in forms if form.device_kinds]
         if asked == "host":
-            return "host", "asked for"
+            return "host", ASKED_FOR
         if self.machine.decode_obstacle or not able:
             return "host", self.machine.decode_obstacle or forms[0].reason
         kinds = {kind for form in able for kind in form.device_kinds}
@@ -154,7 +164,7 @@ class Scheduler:
         if not asked and in_flight < bytes_per_core * readers:
             return "host", "too few chunks would be in flight to keep the GPU's decoder busy"
         stored = "compressed" if any(form.compressed for form in able) else "stored"
-        return "device", "asked for" if asked else f"{stored} chunks cross the link and the GPU decodes them"
+        return "device", ASKED_FOR if asked else f"{stored} chunks cross the link and the GPU decodes them"
 
     def _batch_of_size(self, size: int | str) -> Box:
         grid = self.layout.grid
@@ -168,7 +178,9 @@ class Scheduler:
             rate = self.work.core_bytes_per_second
             size_bytes = min(size_bytes, rate, max(self.coverage.once_bytes / (4 * lanes), rate / 200))
         else:
-            size_bytes = min(size_bytes, max(self.coverage.once_bytes / _FEWEST_BATCHES[decode], 32 * MiB))
+            size_bytes = min(
+                size_bytes, max(self.coverage.once_bytes / _FEWEST_BATCHES[decode], _SMALL_BATCH_BYTES)
+            )
         return self.coverage.efficient(evened(self.coverage.box_of(size_bytes, part), part), part)
 
     def _half(self, batch: Box) -> Box:
@@ -239,7 +251,7 @@ class Scheduler:
         half = self._half(schedule.batch) if math.prod(schedule.batch) > 1 and not fixed.batch_size else None
         tolerable = max(TOLERABLE_AMPLIFICATION, schedule.amplification)
         cheap = half and self.coverage.amplification(half) <= tolerable
-        if half and cheap and schedule.batch_bytes > (32 * MiB if on_gpu else MiB):
+        if half and cheap and schedule.batch_bytes > (_SMALL_BATCH_BYTES if on_gpu else MiB):
             yield replace(schedule, batch=half)
         if schedule.readers > schedule.lanes and not on_gpu:
             yield from fewer_readers

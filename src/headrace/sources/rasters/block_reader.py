@@ -17,7 +17,7 @@ from headrace.errors import DamagedChunkError, InputError
 from headrace.sources.rasters.assembling import assemble_on_gpu, rule_tables
 from headrace.sources.rasters.block_map import BlockMap
 from headrace.sources.rasters.fetching import Fetcher
-from headrace.sources.rasters.small_blocks import decode_parts, pack_parts
+from headrace.sources.rasters.small_blocks import decode_parts
 from headrace.sources.rasters.stack_reader import Layout, StackReader
 from headrace.sources.rasters.steps import NONE, RULE
 from headrace.storage.native import parts as p
@@ -82,8 +82,12 @@ class BlockReader(StackReader):
         return fetched
 
     def read_encoded(self, chunks: Table, slab: Bytes) -> Fetched:
-        slab = _checked(slab, len(chunks) * self.format.encoded_bytes)
-        return self._pack_meanwhile(chunks, slab) or self._read(chunks, slab, packs=True)
+        return self._read(chunks, _checked(slab, len(chunks) * self.format.encoded_bytes), packs=True)
+
+    def is_compiled(self) -> bool:
+        from headrace.storage.native import blocks
+
+        return blocks.is_compiled()
 
     def assemble(self, blocks: Array, decoded: Decoded) -> None:
         parts = self._map.parts(self._with_steps(decoded.chunks))
@@ -116,7 +120,7 @@ class BlockReader(StackReader):
         """None leaves the chunks to the compiled loop."""
         count = len(self._map.sizes)
         is_small = count <= _SMALL_BLOCKS and count * self._block_bytes <= _SMALL_BYTES
-        if "lzw" in self._map.codecs or (not is_small and _is_loop_compiled()):
+        if "lzw" in self._map.codecs or (not is_small and self.is_compiled()):
             return None
         parts, seconds = self._map.parts(self._with_steps(chunks)), 0.0
         for some in _in_portions(parts):
@@ -128,21 +132,6 @@ class BlockReader(StackReader):
                 return None
             seconds += time.perf_counter() - began
         return Fetched(self.stamps(chunks), int(parts[:, p.STORED_BYTES].sum()), 0, seconds)
-
-    def _pack_meanwhile(self, chunks: Table, slab: Bytes) -> Fetched | None:
-        """None leaves the chunks to the compiled loop."""
-        if _is_loop_compiled():
-            return None
-        parts, began = self._map.parts(self._with_steps(chunks)), time.perf_counter()
-        used_bytes, packed = 0, []
-        for some in _in_portions(parts):
-            rows = pack_parts(*self._fetcher.fetch(some), slab, used_bytes)
-            if rows is None:
-                return None
-            packed.append(rows)
-            used_bytes += int((-(-rows[:, pieces.SOURCE_BYTES] // 16) * 16).sum())
-        stored_bytes, seconds = int(parts[:, p.STORED_BYTES].sum()), time.perf_counter() - began
-        return Fetched(self.stamps(chunks), stored_bytes, 0, seconds, used_bytes, np.concatenate(packed))
 
     def _read(self, chunks: Table, out: Bytes, packs: bool) -> Fetched:
         from headrace.storage.native import blocks, symbols
@@ -245,12 +234,6 @@ class BlockReader(StackReader):
     @functools.cached_property
     def _rule_tables(self) -> Any:
         return rule_tables(self._layout.encoding, self._layout.steps.rules)
-
-
-def _is_loop_compiled() -> bool:
-    from headrace.storage.native import blocks
-
-    return blocks.is_compiled()
 
 
 def _in_portions(parts: Table) -> list[Table]:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from headrace import pieces
 from headrace.codecs.deflate import Zlib
 from headrace.codecs.interface import Damage
 from headrace.codecs.zstd import Zstd
@@ -32,19 +31,6 @@ def decode_parts(parts: Table, fetched: Bytes, out: NDArray[Any], plane_values: 
         words = _unfiltered(part, block, out.dtype)
         target[...] = _steps(words[part[p.FIRST] :], part, part[p.STEP_STRIDE], part[p.VALUE_STRIDE])
     return True
-
-
-def pack_parts(parts: Table, fetched: Bytes, slab: Bytes, start: int) -> Table | None:
-    """Decompress the parts' blocks into `slab` from `start` on, as pieces that a device copies. None if it cannot."""
-    rows = []
-    for part in parts[parts[:, p.CODEC] != p.CONSTANT].tolist():
-        block = _decoded(part, fetched[part[p.OFFSET] :][: part[p.STORED_BYTES]])
-        if block is None:
-            return None
-        slab[start : start + len(block)] = block
-        rows.append((pieces.COPY, start, len(block), part[p.ROOM], len(block)))
-        start += -(-len(block) // 16) * 16
-    return np.array(rows, np.int64).reshape(-1, pieces.PIECE_COLUMNS)
 
 
 def _steps(words: NDArray[Any], part: list[int], step_stride: int, value_stride: int) -> NDArray[Any]:

@@ -105,6 +105,12 @@ class ZarrReader(ChunkReader):
             workspace.finish_packing(self._finish(chunks, left, fetched, place))
         return fetched
 
+    def is_compiled(self) -> bool:
+        if not self._native:
+            return True
+        with self._workspace() as workspace:
+            return not workspace.packs or workspace.is_compiled()
+
     def stamps(self, chunks: Table) -> NDArray[np.uint64]:
         chunks = self._positions(chunks)
         if self._native:
