@@ -10,10 +10,12 @@ import gc
 import os
 import signal
 import socket
+import sqlite3
 import stat
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -110,20 +112,39 @@ def make_private(home: Path) -> None:
     database.chmod(0o600)  # SQLite gives its other files the same mode.
 
 
+def may_have_automations(settings: Any) -> bool:
+    """The services that run them take a second to start, and to handle a run's events."""
+    database = settings.home / "prefect.db"
+    if not settings.server.database.connection_url.get_secret_value().endswith(f"///{database}"):
+        return True
+    try:
+        with closing(sqlite3.connect(database)) as connection:
+            return connection.execute("SELECT 1 FROM automation WHERE enabled").fetchone() is not None
+    except sqlite3.Error:
+        return bool(database.stat().st_size)
+
+
 def main(listener_fd: str, control_fd: str, mode: str) -> None:
     control = Control(socket.socket(fileno=int(control_fd)))
     # Slurm and systemd signal every process of a job at once, and the run has yet to record that it was stopped.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()  # Nothing that these imports make is garbage.
     from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings
+    from prefect.settings import (
+        PREFECT_API_SERVICES_TRIGGERS_ENABLED,
+        get_current_settings,
+        temporary_settings,
+    )
 
     control.asked.wait()
-    make_private(get_current_settings().home)
-    app = create_app(ephemeral=mode == "ephemeral")
-    gc.freeze()
-    gc.enable()
-    asyncio.run(serve(app, socket.socket(fileno=int(listener_fd)), control))
+    settings = get_current_settings()
+    make_private(settings.home)
+    is_idle = mode == "ephemeral" and not may_have_automations(settings)
+    with temporary_settings({PREFECT_API_SERVICES_TRIGGERS_ENABLED: False} if is_idle else {}):
+        app = create_app(ephemeral=mode == "ephemeral")
+        gc.freeze()
+        gc.enable()
+        asyncio.run(serve(app, socket.socket(fileno=int(listener_fd)), control))
     os._exit(0)  # The database is closed; tearing down the interpreter would only keep the parent waiting.
 
 

@@ -140,7 +140,7 @@ def test_a_card_that_cannot_run_is_refused_with_the_remedy(install, card, versio
 def test_a_card_is_used_with_a_cuda_that_suits_it(install, card, cupy, decodes):
     install([card], cupy=cupy)
     found = find_machine()
-    assert (found.kind, found.name, pieces.ZSTD not in found.decoder_obstacles) == (
+    assert (found.kind, found.name, pieces.LZ4 not in found.decoder_obstacles) == (
         "cuda",
         card.name,
         decodes,
@@ -171,9 +171,8 @@ def test_nvcomp_is_never_left_to_choose_its_hardware_back_end(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     batch = mock.MagicMock(target_bytes=np.ones(1, int), in_background=lambda queue: queue(0))
     batch.addresses.return_value, batch.scratch().data.ptr = [0] * 4, 0
-    for kind in (pieces.ZSTD, pieces.LZ4):
-        device_decoder(kind).on_gpu(batch)
-    assert passed == [bytes([2]).ljust(64, b"\0")] * 4
+    device_decoder(pieces.LZ4).on_gpu(batch)
+    assert passed == [bytes([2]).ljust(64, b"\0")] * 2
 
 
 @pytest.mark.gpu

@@ -1,9 +1,7 @@
 """An NVIDIA GPU, through CuPy."""
 
-import mmap
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import cupy
 import numpy as np
@@ -12,16 +10,14 @@ from cupy.cuda import runtime
 from headrace.codecs.registry import device_decoder
 from headrace.devices.cuda.decode import decode_on_device
 from headrace.devices.cuda.gather import gather_on_device
+from headrace.devices.cuda.pinning import pinned_slab
 from headrace.devices.cuda.streams import Clock, CudaStream
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Slab, Stream
 from headrace.errors import DeviceFaultError, DeviceMemoryError
-from headrace.units import MiB
 from headrace.workload import Array
 
 _OUT_OF_MEMORY = 2  # The same number in the runtime and in the driver.
-_CAN_REGISTER = 99  # cudaDevAttrHostRegisterSupported
-_HUGE_PAGE_BYTES = 2 * MiB
 _BACKGROUND = "background"
 """The role of the streams of lowest priority, for kernels that fill the GPU for tens of milliseconds.
 
@@ -73,27 +69,7 @@ class CudaDevice(Device):
             stream.launch(lambda: cupy.cuda.get_current_stream().wait_event(event))
 
     def new_slab(self, size: int) -> Slab:
-        """Not from CuPy's pinned pool, which rounds up to a power of two and never gives memory back.
-
-        The driver pins for one thread at a time. Huge pages that each thread has touched take it a seventh as long.
-        """
-        if size < _HUGE_PAGE_BYTES or not runtime.deviceGetAttribute(_CAN_REGISTER, self.index):
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-            return np.frombuffer(memory, np.uint8, size)
-        pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
-        with suppress(OSError):  # The kernel may have no huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        whole = np.frombuffer(pages, np.uint8)
-        slab = whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :][:size]
-        slab[:: mmap.PAGESIZE] = 0
-        runtime.hostRegister(slab.ctypes.data, size, 0)
-        weakref.finalize(whole, self._unpin, slab.ctypes.data, pages).atexit = False
-        return slab
-
-    def _unpin(self, address: int, pages: mmap.mmap) -> None:
-        """It is given the pages so that they are unmapped only afterwards."""
-        with suppress(DeviceFaultError), self.bound():
-            runtime.hostUnregister(address)
+        return pinned_slab(size, self.bound)
 
     def empty(self, size: int, stream: Stream) -> Array:
         return stream.launch(lambda: cupy.empty(size, np.uint8))()
