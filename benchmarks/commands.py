@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.stores import make_kind
 from headrace.devices.machine import find_machine
 from headrace.flows.server import EmbeddedServer
-from headrace.units import MiB, format_bytes, parse_bytes
+from headrace.units import GiB, MiB, format_bytes, parse_bytes
 
 READING = "import sys, zarr, pyarrow; zarr.open_array(sys.argv[1])[:]"
 EMPTY_FLOW = "import prefect; prefect.flow(lambda: None, name='empty')()"
@@ -62,7 +62,8 @@ def running_server():
 
 def measure(folder, device, options):
     store, out = folder / "store.zarr", folder / "out"
-    make_kind("coordinates-zstd", store, options.size)
+    make_kind("coordinates-zstd", store, options.size, 2 * GiB)
+    python("-m", "headrace", "doctor")  # It compiles what a first run would leave unfinished.
 
     def run(*flags, **environment):
         shutil.rmtree(out, ignore_errors=True)

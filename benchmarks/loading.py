@@ -24,6 +24,8 @@ from benchmarks import limits
 from benchmarks.peers import PEERS, Target
 from benchmarks.stores import BLOCK_BYTES, KINDS, make_kind
 from headrace.devices.machine import find_machine
+from headrace.jit.background import wait_for_compilers
+from headrace.kernels import wait_for_kernels
 from headrace.units import GiB, MiB, format_bytes, parse_bytes
 
 PEER_SETTINGS = [(16 * MiB, 16), (32 * MiB, 6), (64 * MiB, 12), (256 * MiB, 3)]
@@ -37,12 +39,14 @@ def spread(rates):
     return {"median": statistics.median(rates), "min": min(rates), "max": max(rates)}
 
 
-def time_run(store, block, size_bytes, device, out):
+def time_run(store, block, size_bytes, device, out, **settings):
     """The rate of one whole run, whose result is checked against NumPy's."""
     shutil.rmtree(out, ignore_errors=True)
     start = time.perf_counter()
-    result = headrace.run("stats", store, out, device=device)
+    result = headrace.run("stats", store, out, device=device, **settings)
     seconds = time.perf_counter() - start
+    wait_for_compilers()  # Slower routes serve meanwhile, and would be timed in the next run.
+    wait_for_kernels()
     (row,) = result.table().to_pylist()
     assert row["count"] * block.itemsize == size_bytes == result.card["input_bytes"]
     assert (row["min"], row["max"]) == (block.min(), block.max())
@@ -99,6 +103,10 @@ def measure_store(name, folder, target, device, options):
         "headrace": spread([rate for rate, _ in runs[1:]]),
         "headrace.batches": spread([time_batches(store, size_bytes, target, device) for _ in range(3)]),
     }
+    for budget in options.device_memory if target.on_gpu and name == "coordinates-zstd" else ():
+        runs = [time_run(store, block, size_bytes, device, out, device_memory=budget) for _ in runs]
+        assert all(card["peak_device_bytes"] <= budget for _, card in runs)
+        found[f"within {format_bytes(budget)}"] = spread([rate for rate, _ in runs[1:]])
     for label in options.peers:
         if target.on_gpu or "GPU" not in label:
             try:
@@ -155,6 +163,13 @@ def parse(arguments):
     )
     parser.add_argument("--stores", nargs="*", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--device-memory",
+        nargs="*",
+        type=parse_bytes,
+        default=[12 * GiB, 6 * GiB, 3 * GiB],
+        help="smaller budgets, for the zstd coordinates",
+    )
     parser.add_argument("--limits", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--seconds", type=float, default=0.25, help="of one timing of a peer")
     parser.add_argument("--repeats", type=int, default=5)

@@ -25,6 +25,8 @@ from benchmarks.ecology_jobs import CUBE, generate, reflectance
 from benchmarks.limits import chunk_files
 from headrace.devices.host import usable_cores
 from headrace.devices.machine import find_machine
+from headrace.kernels import wait_for_kernels
+from headrace.sources.compiling import compile_loops
 from headrace.storage.writing.creation import ZSTD_LEVEL
 from headrace.units import GiB, format_bytes, parse_bytes
 
@@ -88,7 +90,9 @@ def measure(name, store, folder, options):
         os.sync()
         start = time.perf_counter()
         card = headrace.run(name, store, out, params=JOBS[name], device=options.device).card
-        if repeat:
+        if not repeat:
+            wait_for_kernels()
+        else:
             seconds.append(time.perf_counter() - start)
             files = [file for array in card["workloads"][0]["arrays"] for file in chunk_files(result / array)]
             stored_seconds.append(storing_seconds(files, folder / "limit"))
@@ -115,6 +119,7 @@ def main(arguments=None):
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing the compressor")
     options, figures = parser.parse_args(arguments), {}
     machine = find_machine(options.device)
+    compile_loops()
     print(f"{machine.name}, {machine.cores} cores; generated bands of {format_bytes(options.size)}")
     with tempfile.TemporaryDirectory() as inputs:
         store, dates = Path(inputs, "in.zarr"), max(options.size // (2 * 64 * options.chunk**2), 1)

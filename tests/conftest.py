@@ -4,6 +4,9 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from headrace import pieces
+from headrace.codecs.registry import device_decoder
+from headrace.kernels import wait_for_kernels
 from headrace.sources.compiling import compile_loops
 from support import gpu_count
 
@@ -20,8 +23,12 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not gpu_count():
+    if not item.get_closest_marker("gpu"):
+        return
+    if not gpu_count():
         pytest.skip("needs a CUDA device and CuPy")
+    device_decoder(pieces.ZSTD).is_compiled()
+    wait_for_kernels()  # Otherwise the host would decode meanwhile.
 
 
 @pytest.fixture(autouse=True)

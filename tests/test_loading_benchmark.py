@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zarr
 
-from benchmarks import loading
+from benchmarks import loading, writing
 from benchmarks.stores import KINDS, write_repeated
 
 
@@ -33,3 +33,11 @@ def test_a_store_of_linked_files_repeats_its_block(tmp_path, shards):
     np.testing.assert_array_equal(zarr.open_array(tmp_path)[:], np.tile(block, (5, 1)))
     inodes = [path.stat().st_ino for path in (tmp_path / "c").glob("*/*")]
     assert 5 * len(set(inodes)) == 2 * len(inodes)
+
+
+@pytest.mark.slow
+def test_the_writing_benchmark_checks_and_times_its_jobs_at_a_tiny_size(tmp_path, device):
+    quick = ["--size", "128KiB", "--chunk", "32", "--repeats", "1", "--seconds", "0.01"]
+    figures = writing.main(["--device", device, "--folders", str(tmp_path), *quick])
+    assert [name for name, _ in figures] == ["ndvi", "focal"]
+    assert all(rate > 0 for found in figures.values() for rate in found.values())

@@ -137,6 +137,13 @@ def is_compiled(source: CudaSource, macros: Mapping[str, object]) -> bool:
     return not _compilers[text, device].is_alive()
 
 
+def wait_for_kernels() -> None:
+    """For those who time things: the host decodes until these compilations are done."""
+    for thread in _compilers.copy().values():
+        if thread.is_alive():
+            thread.join()
+
+
 def _text(source: CudaSource) -> str:
     return _texts.get(source) or _texts.setdefault(source, source.text())
 

@@ -144,11 +144,13 @@ def _gpu() -> dict[str, str]:
 
 
 def _try_a_kernel(label: str, install: str) -> str:
+    from headrace import pieces
     from headrace.devices.machine import open_device
 
     device = open_device(label)
     try:
         with device.bound():
+            device.has_decoders([pieces.ZSTD])  # This compiles it, for later runs.
             int(device.xp.arange(4).sum())
     except Exception as error:  # A missing compiler or header shows in many ways.
         return f"cannot be compiled ({' '.join(str(error).split()):.200}); try: {install}"

@@ -34,21 +34,10 @@ def starting_job(arguments: Sequence[str]) -> Iterator[None]:
     if shows:
         print("Loading headrace", end="", file=sys.stderr, flush=True)
     try:
-        _import_zarr()
         yield
     finally:
         if shows:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
-
-
-def _import_zarr() -> None:
-    """Zarr imports CuPy, whose test helpers load when they are first looked at, and bring SciPy and pytest along.
-
-    pydantic looks at every listed module when it reads a model's docstrings. They can still be imported later.
-    """
-    import zarr  # noqa: F401
-
-    sys.modules.pop("cupy.testing", None)
 
 
 def _takes_the_first_gpu(arguments: Sequence[str]) -> bool:

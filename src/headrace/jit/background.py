@@ -67,8 +67,12 @@ def serve() -> None:
     module, name, signature = pickle.load(sys.stdin.buffer)
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
     function = getattr(importlib.import_module(module), name).in_python
-    from headrace.jit.compiling import compile_and_keep
+    with cache.turn_to_compile(function, signature):
+        code = cache.find(function, signature)
+        if code is None:
+            from headrace.jit.compiling import compile_and_keep
 
-    sys.stdout.buffer.write(cache.to_bytes(compile_and_keep(function, signature)))
+            code = compile_and_keep(function, signature)
+    sys.stdout.buffer.write(cache.to_bytes(code))
     sys.stdout.flush()
     os._exit(0)

@@ -8,13 +8,14 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from headrace.jit.calling import MachineCode, Signature, llvm, processor
 
 _IMPORT = re.compile(r"^from (headrace[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_TURN_SECONDS = 120
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -44,6 +45,18 @@ def keep(function: Callable[..., Any], signature: Signature, code: MachineCode) 
         temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
         temporary.write_bytes(to_bytes(code))
         temporary.replace(path)
+
+
+@contextlib.contextmanager
+def turn_to_compile(function: Callable[..., Any], signature: Signature) -> Iterator[None]:
+    """Of workers that start together, one compiles, and the others then find its code."""
+    import filelock
+
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):  # Without a lock, each compiles.
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(f"{path_of(function, signature)}.lock", _TURN_SECONDS))
+        yield
 
 
 def to_bytes(code: MachineCode) -> bytes:

@@ -18,7 +18,7 @@ from headrace.engine.pipeline import engine as pipeline
 from headrace.engine.pipeline import load as loader
 from headrace.engine.pipeline import threads
 from headrace.errors import DeviceFaultError, StorageError
-from headrace.storage.writing.tiles import ObjectWriter
+from headrace.storage.writing.object_writer import ObjectWriter
 from headrace.units import MiB
 from support.workloads import RowSums, Views, dawdle, write_array
 

@@ -44,14 +44,21 @@ def decode_on_device(encoded: Encoded, decoded: Array, scratch: Scratch, backgro
         SOURCE.launch("copy_pieces", grid, _BLOCK, (table, len(rows)))
     for kind in np.unique(kinds[plain_count:]).tolist():
         columns = slice(*np.searchsorted(kinds, [kind, kind + 1]).tolist())
-        batch = DevicePieces(table[:, columns], on_host[1, columns], on_host[3, columns], scratch, background)
-        statuses, sizes = device_decoder(kind).on_gpu(batch)
+        decoder = device_decoder(kind)
+        lend = _lending(scratch, int(decoder.scratch * len(target)))
+        batch = DevicePieces(table[:, columns], on_host[1, columns], on_host[3, columns], lend, background)
+        statuses, sizes = decoder.on_gpu(batch)
         checked = statuses, sizes, *batch.addresses()[2:], len(batch), target, failed
         SOURCE.launch("check_pieces", math.ceil(len(batch) / _BLOCK), _BLOCK, checked)
     if shuffles is not None:
         arguments = target, decoded, words[1 + on_host.size :], encoded.chunk_bytes
         SOURCE.launch("unshuffle", (len(shuffles), _blocks(encoded.chunk_bytes)), _BLOCK, arguments)
     return failed
+
+
+def _lending(scratch: Scratch, least_bytes: int) -> Scratch:
+    """A lane's first batch may be a small one. If its scratch had to grow, the pool would hold both sizes."""
+    return lambda name, size: scratch(name, max(size, least_bytes))
 
 
 def _blocks(size: int) -> int:

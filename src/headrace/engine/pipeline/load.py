@@ -263,7 +263,8 @@ class Loader:
     def _decode(self, lane: Lane, fetch: _Fetch, groups: list[_Group], record: Record) -> None:
         begun, form, count = time.perf_counter(), fetch.reader.format, len(fetch.chunks)
         chunk_bytes, encoded = form.chunk_bytes, _joined(fetch, groups)
-        target = lane.buffer("blocks", count * form.block_bytes) if form.block_bytes else fetch.decoded
+        most_chunks = len(fetch.decoded) // chunk_bytes
+        target = lane.buffer("blocks", most_chunks * form.block_bytes) if form.block_bytes else fetch.decoded
 
         def decode() -> Array:
             verdict = self._device.decode(encoded, target, lane.buffer)

@@ -1,5 +1,6 @@
 """Getting a batch's outputs off the device: into Zarr chunks, or onto the host for its part's marker."""
 
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -18,7 +19,7 @@ from headrace.engine.planning.schedule import Schedule, writer_slab_bytes
 from headrace.engine.planning.step import Step
 from headrace.engine.sinks.base import Key
 from headrace.outputs import Partial
-from headrace.storage.writing.tiles import ObjectWriter
+from headrace.storage.writing.object_writer import ObjectWriter
 from headrace.workload import Array
 
 
@@ -46,6 +47,8 @@ class Writer:
         self, step: Step, schedule: Schedule, device: Device, slabs: SlabSource, resources: ExitStack
     ) -> None:
         self._split, self._device = step.work.split, device
+        # Further writers wait for the disk. If all computed at once, the GIL's holder would often lose its core.
+        self._cores = threading.Semaphore(schedule.readers + 1)
         slab_bytes = writer_slab_bytes(step.layout)
         channels = [
             resources.enter_context(open_channel(device, slabs, "writer", number, slab_bytes))
@@ -114,7 +117,7 @@ class Writer:
                 values = packed()
             values = channel.borrow(values)
         downloaded = time.perf_counter()
-        path, stored_bytes = item.writer.write(item.place, values)
+        path, stored_bytes = item.writer.write(item.place, values, self._cores)
         return _Written(
             f"writer {channel.number}", path, stored_bytes, start, downloaded, time.perf_counter()
         )

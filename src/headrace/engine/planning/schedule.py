@@ -97,12 +97,7 @@ class Scheduler:
         """`settings` are kept or refused. `preferred` ones, such as a saved tuning, shrink if they must."""
         given = {name: getattr(settings, name) for name in TUNED if getattr(settings, name) is not None}
         wanted = (preferred or Settings()).model_copy(update=given)
-        schedule = self._wanted_schedule(wanted)
-        if schedule.device_bytes > self.budget.device_bytes and not wanted.batch_size:
-            # A GPU is fastest with as many bytes in flight as fit, and halving could leave half its budget unused.
-            fitting_bytes = schedule.batch_bytes * self.budget.device_bytes // schedule.device_bytes
-            in_flight_bytes = fitting_bytes * schedule.lanes
-            schedule = self._wanted_schedule(wanted, in_flight_bytes)
+        schedule = self._wanted_schedule(wanted) if wanted.batch_size else self._filling_schedule(wanted)
         while not self._fits(schedule):
             smaller = next(self._smaller_schedules(schedule, settings), None)
             if smaller is None:
@@ -119,6 +114,17 @@ class Scheduler:
         if schedule.lanes > 1:
             return self._with_memory_needs(replace(schedule, prefetch=schedule.lanes // 2 - 1))
         return None
+
+    def _filling_schedule(self, settings: Settings) -> Schedule:
+        """A GPU is fastest with as many bytes in flight as fit, and halving could leave half its budget unused."""
+        schedule, in_flight_bytes = self._wanted_schedule(settings), math.inf
+        while schedule.device_bytes > self.budget.device_bytes and in_flight_bytes > _SMALL_BATCH_BYTES:
+            fitting_bytes = (
+                schedule.lanes * schedule.batch_bytes * self.budget.device_bytes / schedule.device_bytes
+            )
+            in_flight_bytes = min(fitting_bytes, 0.9 * in_flight_bytes)
+            schedule = self._wanted_schedule(settings, in_flight_bytes)
+        return schedule
 
     def _wanted_schedule(self, settings: Settings, most_in_flight_bytes: float = math.inf) -> Schedule:
         cores, on_cpu = self.budget.cores, self.machine.kind == "cpu"

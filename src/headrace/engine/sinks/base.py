@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from headrace.engine.sinks.spill import SavedPartial
 from headrace.errors import InputError
 from headrace.outputs import Partial
-from headrace.storage.writing.tiles import ObjectWriter, TileArray
+from headrace.storage.writing.object_writer import ObjectWriter
+from headrace.storage.writing.tiles import TileArray
 from headrace.workload import Array, Plan
 
 Kind = TypeVar("Kind")

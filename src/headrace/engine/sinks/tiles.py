@@ -16,7 +16,8 @@ from headrace.source import Coordinate
 from headrace.storage.writing import tiles
 from headrace.storage.writing.creation import consolidate
 from headrace.storage.writing.durable import remove, sync, sync_tree, writing
-from headrace.storage.writing.tiles import ObjectWriter, TileArray
+from headrace.storage.writing.object_writer import ObjectWriter
+from headrace.storage.writing.tiles import TileArray
 from headrace.units import MiB
 from headrace.workload import Array
 

@@ -1,25 +1,18 @@
-"""Array results: a Zarr v3 store whose objects are written whole, by many threads, and made durable."""
+"""Array results: the arrays, objects and coordinates of a Zarr v3 store."""
 
 import itertools
 import math
-import threading
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import zarr
-import zstandard
-from numcodecs import blosc
-from numpy.typing import NDArray
 
-from headrace.codecs.interface import Buffer
 from headrace.source import Coordinate
-from headrace.storage.writing.creation import BLOSC_LEVEL, ZSTD_LEVEL, compressors
-from headrace.storage.writing.durable import flush, sync, writing
+from headrace.storage.writing.creation import compressors
+from headrace.storage.writing.durable import sync, writing
 
 _MAPPING_KEYS = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
 
@@ -156,74 +149,6 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-class ObjectWriter:
-    """Writes the objects of one array. Each is replaced whole, so a part may be attempted twice at once."""
-
-    def __init__(self, folder: Path, array: TileArray, fill: float | None, temporaries: Path) -> None:
-        self.folder, self.array, self._temporaries = folder, array, temporaries
-        self._fill = default_fill(array.dtype, fill)
-        self._per_thread = threading.local()
-
-    def write(self, place: tuple[int, ...], values: NDArray[Any]) -> tuple[Path, int]:
-        """Returns the file and its size. Its name is durable only after `sync_names`."""
-        path = object_path(self.folder, place)
-        content = self._shard(values) if self.array.shards else self._chunk(values)
-        temporary = self._temporaries / uuid.uuid4().hex
-        with writing(path):
-            with temporary.open("wb") as file:
-                file.writelines(content)
-                size_bytes = file.tell()
-                file.flush()
-                flush(file.fileno())
-            try:
-                temporary.replace(path)
-            except FileNotFoundError:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                temporary.replace(path)
-        return path, size_bytes
-
-    def _chunk(self, values: NDArray[Any]) -> list[Buffer]:
-        """Its bytes in pieces. Joining them would hold the GIL, and keep every other writer waiting."""
-        if values.shape != self.array.chunks:
-            whole = np.full(self.array.chunks, self._fill, values.dtype)
-            whole[tuple(map(slice, values.shape))] = values
-            values = whole
-        flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        if self.array.codec == "none":
-            return [flat.data]
-        if self.array.codec == "lz4":
-            return _checksummed(
-                blosc.compress(flat, b"lz4", BLOSC_LEVEL, blosc.SHUFFLE, typesize=values.itemsize)
-            )
-        if not hasattr(self._per_thread, "zstd"):
-            self._per_thread.zstd = zstandard.ZstdCompressor(ZSTD_LEVEL)
-        return _checksummed(self._per_thread.zstd.compress(flat))
-
-    def _shard(self, values: NDArray[Any]) -> Iterator[Buffer]:
-        counts = [
-            size // chunk for size, chunk in zip(self.array.object_shape, self.array.chunks, strict=True)
-        ]
-        index, offset = np.full((*counts, 2), 2**64 - 1, "<u8"), 0
-        inside = [
-            math.ceil(size / chunk) for size, chunk in zip(values.shape, self.array.chunks, strict=True)
-        ]
-        for place in np.ndindex(*inside):
-            cuts = (
-                slice(i * chunk, (i + 1) * chunk) for i, chunk in zip(place, self.array.chunks, strict=True)
-            )
-            content = self._chunk(values[tuple(cuts)])
-            size_bytes = sum(map(len, content))
-            index[place] = offset, size_bytes
-            offset += size_bytes
-            yield from content
-        yield from _checksummed(index.tobytes())
-
-
-def _checksummed(content: bytes) -> list[Buffer]:
-    checksum: int = google_crc32c.value(content)
-    return [content, checksum.to_bytes(4, "little")]
 
 
 def sync_names(folders: Iterable[Path], root: Path) -> None:
