@@ -95,3 +95,20 @@ def test_a_server_that_cannot_start_says_why(job, tmp_path):
     done = python("-m", "headrace", "run", job.file, PREFECT_HOME=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert all(words in done.stderr for words in ("not a database", "PREFECT_HOME", "--direct"))
+
+
+def test_automations_are_left_off_only_where_the_database_has_none(tmp_path):
+    from prefect.settings import Settings
+
+    from headrace.flows.server_process import may_have_automations
+
+    database, settings = tmp_path / "prefect.db", Settings(home=tmp_path)
+    database.touch()
+    assert not may_have_automations(settings)
+    with closing(sqlite3.connect(database, isolation_level=None)) as connection:
+        connection.execute("CREATE TABLE automation (enabled)")
+        assert not may_have_automations(settings)
+        connection.execute("INSERT INTO automation VALUES (1)")
+    assert may_have_automations(settings)
+    elsewhere = {"database": {"connection_url": "postgresql+asyncpg://127.0.0.1/prefect"}}
+    assert may_have_automations(Settings(home=tmp_path / "other", server=elsewhere))

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 
+import numpy as np
 import pytest
 import zarr
 
@@ -11,6 +12,8 @@ from headrace.errors import InputError, StorageError
 from headrace.storage.writing.creation import new_store
 from headrace.storage.writing.durable import write_text, writing
 from headrace.storage.writing.locking import locked
+from headrace.storage.writing.object_writer import ObjectWriter
+from headrace.storage.writing.tiles import TileArray, create_array
 
 
 def failing(number):
@@ -72,3 +75,11 @@ def test_the_advice_fits_the_cause(tmp_path, number, advice):
     with pytest.raises(StorageError, match=f"{os.strerror(number)}.*{advice}") as failure, writing(tmp_path):
         failing(number)()
     assert ("some space" in str(failure.value)) == (number == errno.ENOSPC)
+
+
+def test_an_object_is_whole_where_the_system_takes_a_few_bytes_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "writev", lambda file, buffers: os.write(file, b"".join(buffers)[:7]))
+    array, values = TileArray(("x",), (40,), "int64", (10,), (40,), "zstd"), np.arange(40)
+    create_array(zarr.create_group(tmp_path / "store"), "v", array, None, {})
+    ObjectWriter(tmp_path / "store" / "v", array, None, tmp_path).write((0,), values)
+    assert (zarr.open_array(tmp_path / "store" / "v")[:] == values).all()

@@ -3,7 +3,7 @@
 // A block of 256 threads takes 64 KiB, 16 bytes at a time. It goes over them twice, the second time about their
 // own mean, so nothing cancels; 8- and 16-bit integers need one pass, since their squares add up exactly. One
 // block then combines the blocks' rows, in a fixed order. Bytes moved: the input, and again mostly from cache.
-// Holding the values in registers instead would leave no room beside nvCOMP's blocks.
+// Holding the values in registers instead would leave no room beside a decoder's blocks.
 
 #ifndef VALUE
 #define VALUE float
