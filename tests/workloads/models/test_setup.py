@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace.errors import BudgetError
 from headrace.testing import check_workload
 from headrace.workload import tunables
 from headrace.workloads.loading import load_workload
@@ -113,6 +114,27 @@ def test_a_model_whose_file_no_parameter_names_is_known_by_its_arrays(weigh, sto
     np.save(path, 2 * WEIGHTS)
     with pytest.raises(headrace.InputError, match="the model of score changed"):
         run()
+
+
+def test_a_model_counts_against_the_budget(weigh, store, tmp_path):
+    def planned_bytes(ballast_bytes):
+        params, out = {"ballast_bytes": ballast_bytes}, tmp_path / str(ballast_bytes)
+        result = headrace.run(weigh, store, out, params=params, device="cpu", host_memory="64MiB")
+        return result.card["passes"][0]["planned_host_bytes"]
+
+    assert planned_bytes(20 << 20) - planned_bytes(0) == 20 << 20
+    with pytest.raises(BudgetError, match="model takes 70"):
+        planned_bytes(70 << 20)
+
+
+def test_a_declared_size_spares_the_setup_while_planning(weigh, store, tmp_path):
+    class Declared(Weigh):
+        def plan(self, source):
+            return headrace.Plan(**vars(super().plan(source)) | {"state_bytes": 70 << 20})
+
+    with pytest.raises(BudgetError):
+        headrace.run(Declared(**dict(weigh)), store, tmp_path / "out", device="cpu", host_memory="64MiB")
+    assert not loads(weigh)
 
 
 def test_a_state_is_measured_through_closures_and_objects_that_do_not_pickle():
