@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import headrace
 from support.rasters import after, close, cube, noise
 
 STATISTICS = ("median", "mean", "min", "max", "count")
@@ -69,3 +70,18 @@ def test_dates_are_needed_only_for_calendar_periods(maps, refusal, write):
     store = write(cube([1.0, 5, 2], [0, 1, 2]))
     assert maps("composite", store)["median"].item() == 2
     assert "has no dates" in refusal("composite", store, period="year")
+
+
+@pytest.mark.parametrize("dates_in_a_chunk", [1, 4])
+@pytest.mark.parametrize("settings", [{"part_size": 1}, {"batch_size": 5}], ids=str)
+def test_periods_may_be_cut_apart_empty_ones_and_a_mask_without_time_too(
+    write, device, tmp_path, dates_in_a_chunk, settings
+):
+    days = [*range(20, 200, 9), *range(500, 600, 7)]
+    cloud = np.random.default_rng(1).integers(0, 2, (4, 5), np.uint8)
+    dataset = cube(noise((len(days), 4, 5), 0.2), after(days)).assign(cloud=(("y", "x"), cloud))
+    store, params = write(dataset, time=dates_in_a_chunk, x=3), {"period": "month", "mask": "cloud"}
+    result = headrace.run("composite", store, tmp_path / "cut", params=params, device=device, **settings)
+    assert result.card["passes"][0]["batch_shape"]["time"] < result.dataset().sizes["time"]
+    check(result.dataset(), dataset.v.where(dataset.cloud == 0).resample(time="MS"))
+    assert headrace.verify(result.out, sample="all").ok
