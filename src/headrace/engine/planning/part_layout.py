@@ -89,7 +89,9 @@ def _single_part(grid: Grid) -> Grid:
 def _natural_length(axis: Axis) -> int:
     """Selected positions, or groups of them, per chunk."""
     if isinstance(axis, GroupedAxis):
-        return max(round(axis.chunk * axis.extent / len(axis.selected)), 1)
+        # More than that, while it is a small share of all groups, so that results have fewer and larger chunks.
+        in_a_chunk = round(axis.chunk * axis.extent / len(axis.selected))
+        return max(in_a_chunk, min(axis.chunk, axis.extent // TAIL_SHARE), 1)
     step = axis.selected.step if isinstance(axis.selected, range) else 1
     return math.ceil(axis.chunk / step)
 

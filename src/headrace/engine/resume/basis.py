@@ -118,6 +118,8 @@ def _plan_columns(step: Step, member: Member, regions: Sequence[Region], identit
     plan, workload, digests = member.plan, member.workload, ValueDigests(type(member.workload))
     outputs = [[name, _output_form(step, member, name)] for name in plan.outputs]
     columns: Columns = {Key("outputs", member.name, ""): [digest([plan.split, outputs])]}
+    if plan.earlier:  # Its constants are only stand-ins.
+        return columns | {Key("earlier", member.name, ""): [digest(identity.to_json())]}
     rests_on = type(workload).rests_on
     # A user's subclass of a built-in workload may use more of the plan than its parent does.
     if rests_on.__module__.startswith("headrace.") and not is_built_in(type(workload)):
@@ -131,9 +133,8 @@ def _plan_columns(step: Step, member: Member, regions: Sequence[Region], identit
             if key not in columns:
                 columns[key] = [None] * len(asked)
             columns[key][part] = digests.of(value)
-    if plan.earlier or digests.opaque:
-        key = Key("earlier", member.name, "") if plan.earlier else Key("opaque", member.name, digests.opaque)
-        columns[key] = [digest(identity.to_json())]
+    if digests.opaque:
+        columns[Key("opaque", member.name, digests.opaque)] = [digest(identity.to_json())]
     return columns
 
 
@@ -158,7 +159,7 @@ def _input_digests(
             by_row.common if by_row else [place, variable.chunks, encoding],
             [str(variable.dtype), str(batch_input.dtype), batch_input.order, batch_input.outside],
             [str(packing.view), packing.missing, packing.scale, packing.offset],
-            step.formats[variable.location].finishes,
+            bool(step.formats[variable.location].finishes),
         ]
     )
     known: dict[Hashable, str] = {}

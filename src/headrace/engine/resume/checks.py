@@ -32,10 +32,10 @@ def changed_chunks(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def changed_rows(steps: Sequence[Step], basis_of: Callable[[Step], Basis]) -> Iterator[str]:
-    """A sentence for each variable with other values in a finished part, which no size or time has given away."""
+    """A sentence for each trajectory with other frames in a finished part, though its size and time are the same."""
     bases = read_bases(steps[0].folder / "parts")
     for step in steps:
-        if step.name in bases and any(variable.opener for variable in step.work.variables):
+        if step.name in bases and bases[step.name].files:
             now, finished = basis_of(step), Markers(step).finished()
             parts = [part for part in finished if part < step.layout.grid.parts_total]
             keys = {key for part in parts for key in now.differences(part, bases[step.name], part)}

@@ -52,11 +52,8 @@ class StackOpener(Opener):
 
     def by_row(self) -> ByRow | None:
         layout = self.layout
-        return (
-            ByRow([layout.shape[1:], str(layout.encoding.gap)], layout.steps.hashes)
-            if layout.is_stacked
-            else None
-        )
+        common = [layout.shape[1:], str(layout.encoding.gap), str(layout.counted)]
+        return ByRow(common, layout.steps.hashes) if layout.is_stacked else None
 
     def warnings(self, findings: Findings) -> list[str]:
         name, found, count = self.layout.name, findings.get(FOUND, 0), findings.get(VALUES, 0)
