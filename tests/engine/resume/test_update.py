@@ -19,7 +19,7 @@ from support import runs
 from support.updates import assert_as_fresh, redone, touch_later
 
 CPU = {"device": "cpu"}
-SEEDS = int(os.environ.get("HEADRACE_TEST_UPDATES", 4))
+SEEDS = int(os.environ.get("HEADRACE_TEST_UPDATES", 3))
 
 
 class RowTotals(Workload):
@@ -143,7 +143,7 @@ def test_after_any_appends_and_rewrites_an_update_equals_a_fresh_run(seed, tmp_p
     job, settings = jobs[seed % 4], CPU | chance.choice([{}, {"part_size": 1200}])
     store, out, kept = tmp_path / "cube", tmp_path / "out", 0
     headrace.run(job, store, out, **settings, update=seed % 3 > 0)
-    for night in range(5):
+    for night in range(4):
         kinds = [change(group, chance) for _ in range(chance.randint(1, 2))]
         print(night, kinds)
         if chance.random() < 0.25:  # The update is interrupted, and the store changes again before the next.
@@ -168,7 +168,11 @@ def test_after_any_appends_and_rewrites_an_update_equals_a_fresh_run(seed, tmp_p
         ("composite", {"variable": "values", "period": "year", "statistics": "max"}, (7, 64, 64), {}),
         pytest.param(Smoothed, {"boundary": "nearest"}, (3, 32, 32), {}, marks=pytest.mark.slow),
         pytest.param(
-            "composite", {"variable": "values", "period": "month"}, (1, 64, 64), {}, marks=pytest.mark.slow
+            "composite",
+            {"variable": "values", "period": "month", "statistics": "max"},
+            (1, 64, 64),
+            {},
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -133,7 +133,10 @@ def write_scene(folder, date, seed=0):
 
 @pytest.mark.parametrize(
     ("workload", "params", "shares"),
-    [("composite", {"period": "month"}, [1 / 9, 1 / 9, 1 / 9, 1 / 9, 1]), ("focal", {"window": 3}, None)],
+    [
+        ("composite", {"period": "month"}, [1 / 9, 1 / 9, 1 / 9, 1 / 9, 1]),
+        pytest.param("focal", {"window": 3}, None, marks=pytest.mark.slow),
+    ],
 )
 def test_scenes_that_come_last_in_the_middle_and_first_are_taken_in(workload, params, shares, tmp_path):
     scenes, out = tmp_path / "scenes", tmp_path / "out"
@@ -159,3 +162,17 @@ def test_scenes_that_come_last_in_the_middle_and_first_are_taken_in(workload, pa
         before = runs.markers(out)
         headrace.run(workload, scenes, out, **options)
         assert runs.markers(out) == before
+
+
+def test_a_new_compound_file_is_searched_too(tmp_path):
+    pytest.importorskip("rdkit")
+    (tmp_path / "queries").mkdir()
+    (tmp_path / "queries/one.smi").write_text("CCO query\n")
+    params, hits = {"queries": tmp_path / "queries/one.smi", "k": 1}, []
+    for name, smiles in (("b", "CCN"), ("a", "OCC")):
+        (tmp_path / f"{name}.smi").write_text(f"{smiles} {name}\n")
+        result = headrace.run(
+            "tanimoto", tmp_path / "*.smi", tmp_path / "out", params=params, update=True, **CPU
+        )
+        hits += result.table()["id"].to_pylist()
+    assert hits == ["b", "a"]

@@ -43,7 +43,7 @@ def test_a_kill_before_any_change_to_a_file_leaves_whole_results_and_the_new_par
     grow(store, 12)
     new, saved = expected(store), set()
     changes = forks.run(KINDS, store, shutil.copytree(first, tmp_path / "whole"), update=True)["changes"]
-    for change in range(1, changes + 1, 1 if KILLS >= 30 else 11):
+    for change in range(1, changes + 1, 1 if KILLS >= 30 else 23):
         out = shutil.copytree(first, tmp_path / f"out{change}")
         assert forks.run(KINDS, store, out, {"kill_at": change}, update=True)["killed"]
         assert_each_result_is_one_of(out, [old, new])

@@ -41,6 +41,9 @@ _CAUSES = {
     "reads": "each part reads values of {subject!r} that are new, changed or moved",
 }
 
+Causes = Counter[tuple[str, str]]
+"""How many parts are done again for each cause, which is a key's kind and a clause."""
+
 
 @dataclass(frozen=True, eq=False)
 class Kept:
@@ -140,12 +143,15 @@ class Comparison:
                 del parts[part]
         if parts:
             return Kept(step, parts)
-        cause = "every part reads chunks that changed, or was lost"
-        if causes and not pairs:
-            cause = causes.most_common(1)[0][0]
-        return Kept(fresh, {}, cause)
+        return Kept(fresh, {}, self._commonest_cause(before, causes))
 
-    def _with_equal_basis(self, step: Step, before: Step) -> tuple[dict[int, int], Counter[str]]:
+    def _commonest_cause(self, before: Step, causes: Causes) -> str:
+        (kind, cause), _ = max(causes.items(), key=lambda item: item[1], default=(("reads", ""), 0))
+        if kind == "reads" and before.layout.grid.parts_total == 1:
+            return "the earlier run had only one part, and what it read has changed"
+        return cause or "each part reads chunks that have changed, or was lost"
+
+    def _with_equal_basis(self, step: Step, before: Step) -> tuple[dict[int, int], Causes]:
         """The parts that have the region and the basis of a finished one, and why others have not."""
         finished = Markers(before).finished()
         if self._found.format == 1 and self._same_identity:
@@ -153,7 +159,7 @@ class Comparison:
         grid, old_grid = step.layout.grid, before.layout.grid
         by_corner = {_corner(before, part): part for part in finished if part < old_grid.parts_total}
         now, then = self._basis_of(step), self._bases.get(step.name)
-        pairs, causes = {}, Counter[str]()
+        pairs, causes = {}, Causes()
         for part in range(grid.parts_total):
             old = by_corner.get(_corner(step, part))
             if old is None:
@@ -162,7 +168,8 @@ class Comparison:
             if self._same_identity:  # The plan is then the same, though its last bits may differ by machine.
                 keys = [key for key in keys if key.kind == "reads"]
             if keys and then:
-                causes[_cause(keys[0], then.value(keys[0], old), now.value(keys[0], part))] += 1
+                key = keys[0]
+                causes[key.kind, _cause(key, then.value(key, old), now.value(key, part))] += 1
             elif grid.part_region(part) == old_grid.part_region(old):
                 pairs[part] = old
         return pairs, causes
