@@ -22,9 +22,11 @@ def assert_as_fresh(result, workload, store, **options):
             found, expected = result.table(stem), fresh.table(stem)
             assert found.schema.equals(expected.schema, check_metadata=True)
             for column in expected.column_names:
-                np.testing.assert_allclose(
-                    found[column].to_pylist(), expected[column].to_pylist(), rtol=1e-10
-                )
+                values, wanted = (np.array(table[column].to_pylist()) for table in (found, expected))
+                if wanted.dtype.kind == "f":
+                    np.testing.assert_allclose(values, wanted, rtol=1e-10)
+                else:
+                    np.testing.assert_array_equal(values, wanted)
 
 
 def redone(result):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.sharing import shared
 from headrace.storage.writing.tiles import strict_json
 
 _PREFIX = "digest "
@@ -24,6 +25,11 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
+    status = path.stat()
+    return shared("file digests", lambda: (path, status.st_size, status.st_mtime_ns), lambda: _file_digest(path))
+
+
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return _PREFIX + hashlib.file_digest(file, "sha256").hexdigest()[:16]
 

@@ -93,7 +93,7 @@ class OutputFolder:
 
     def write_manifest(self, manifest: Manifest, *, sync_folder: bool = True) -> None:
         with replacing(self.working / "manifest.json", sync_folder=sync_folder) as temporary:
-            temporary.write_text(json.dumps(vars(manifest), indent=1), "utf-8")
+            temporary.write_text(json.dumps(vars(manifest)), "utf-8")
 
     def is_complete(self) -> bool:
         """Whether the results are those of the manifest."""
@@ -178,7 +178,7 @@ class OutputFolder:
 
     def switch(self, draft: Path, manifest: Manifest) -> None:
         """Replace the manifest, the markers and the unfinished arrays at once, by those in a folder of temporaries."""
-        write_text(draft / "manifest.json", json.dumps(vars(manifest), indent=1))
+        write_text(draft / "manifest.json", json.dumps(vars(manifest)))
         with writing(self.out):
             draft.rename(self.working / _NEXT)
             sync(self.working)

@@ -40,6 +40,7 @@ _CAUSES = {
     "opaque": "the plan of {subject} holds a {detail}, in which a change cannot be seen; define `rests_on`",
     "reads": "each part reads values of {subject!r} that are new, changed or moved",
 }
+_ONE_PART = "the earlier run had finished only one part, and the input has changed"
 
 Causes = Counter[tuple[str, str]]
 """How many parts are done again for each cause, which is a key's kind and a clause."""
@@ -121,6 +122,8 @@ class Comparison:
         if was_staged or step.stages_a_copy or any(map(step.is_staged, step.work.variables)):
             return "it reads a staged copy of the input, which more memory would make needless"
         if step.name not in self._bases and not self._same_identity:
+            if Markers(step).finished() == {0}:
+                return _ONE_PART
             return "the folder does not say what its parts rest on, as when an earlier headrace wrote it"
         if layout_key(step.work) not in self._found.decisions:
             return "the work is now cut in another way"
@@ -148,7 +151,7 @@ class Comparison:
     def _commonest_cause(self, before: Step, causes: Causes) -> str:
         (kind, cause), _ = max(causes.items(), key=lambda item: item[1], default=(("reads", ""), 0))
         if kind == "reads" and before.layout.grid.parts_total == 1:
-            return "the earlier run had only one part, and what it read has changed"
+            return _ONE_PART
         return cause or "each part reads chunks that have changed, or was lost"
 
     def _with_equal_basis(self, step: Step, before: Step) -> tuple[dict[int, int], Causes]:
