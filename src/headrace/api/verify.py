@@ -60,7 +60,7 @@ class Verification:
             lines += [_line(name, errors) for name, errors in workload["outputs"].items()]
         if not self.ok:
             lines.append(
-                "If the store has changed since the run, that is why. Run the job again with --overwrite."
+                "If the store has changed since the run, that is why. Run the job again with --update."
             )
         return "\n".join(line.rstrip() for line in lines)
 
@@ -229,7 +229,7 @@ def _plan_again(
     changes = planned.changes_since(manifest) if manifest else []
     if changes:
         raise InputError(
-            f"The job has changed since its run: {'; '.join(changes[:5])}. Run it again with --overwrite."
+            f"The job has changed since its run: {'; '.join(changes[:5])}. Run it again with --update or --overwrite."
         )
     return planned
 

@@ -8,6 +8,9 @@ import pytest
 
 import headrace
 from headrace.errors import InputError
+from headrace.molecular import Frames, System, TrajectoryWorkload
+from headrace.outputs import Rows
+from headrace.workloads.molecular.rmsf import Rmsf
 from support import runs
 from support.rasters import noise, write_raster
 from support.trajectories import tumbling
@@ -176,3 +179,33 @@ def test_a_new_compound_file_is_searched_too(tmp_path):
         )
         hits += result.table()["id"].to_pylist()
     assert hits == ["b", "a"]
+
+
+class Span(TrajectoryWorkload):
+    def plan(self, source):
+        return System(self, source).plan({"span": Rows()})
+
+    def compute(self, batch):
+        return {"span": Frames.of(batch).distances([0], [20])[:, 0]}
+
+
+class FewerFrames(Rmsf):
+    """Unlike its parent, it uses the number of frames in every batch."""
+
+    def compute(self, batch):
+        found = super().compute(batch)
+        return {**found, "steps": found["steps"] / batch.context.frame_count}
+
+
+@pytest.mark.parametrize(("workload", "kept"), [(Span, 2), (FewerFrames, 0)])
+def test_a_users_workload_keeps_parts_on_the_toolkit_but_not_on_its_parents_word(
+    workload, kept, simulation, tmp_path
+):
+    path, options = tmp_path / "md.xtc", {"source": simulation[2]}
+    for count in (12, 16):
+        path.write_bytes(b"".join(simulation[0][:count]))
+        result = headrace.run(
+            workload, path, tmp_path / "out", update=True, part_size="10KiB", **options, **CPU
+        )
+    assert result.card["parts_resumed"] == kept
+    assert_as_fresh(result, workload, path, **options)

@@ -3,8 +3,9 @@
 The identity says whether anything has changed since a run. The basis says which parts that change reaches.
 """
 
+import inspect
 import json
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,10 +121,7 @@ def _plan_columns(step: Step, member: Member, regions: Sequence[Region], identit
     columns: Columns = {Key("outputs", member.name, ""): [digest([plan.split, outputs])]}
     if plan.earlier:  # Its constants are only stand-ins.
         return columns | {Key("earlier", member.name, ""): [digest(identity.to_json())]}
-    rests_on = type(workload).rests_on
-    # A user's subclass of a built-in workload may use more of the plan than its parent does.
-    if rests_on.__module__.startswith("headrace.") and not is_built_in(type(workload)):
-        rests_on = Workload.rests_on
+    rests_on = _trusted_rests_on(type(workload))
     asked = regions[:1] if rests_on is Workload.rests_on else regions
     for part, region in enumerate(asked):
         with users_code(f"The rests_on of {member.name}", InputError):
@@ -136,6 +134,18 @@ def _plan_columns(step: Step, member: Member, regions: Sequence[Region], identit
     if digests.opaque:
         columns[Key("opaque", member.name, digests.opaque)] = [digest(identity.to_json())]
     return columns
+
+
+def _trusted_rests_on(cls: type[Workload]) -> Callable[..., Mapping[str, Any]]:
+    """A user's subclass of a built-in workload may use more of the plan than its parent says."""
+    has_built_in_parent = any(
+        is_built_in(base) and issubclass(base, Workload) and not inspect.isabstract(base)
+        for base in cls.__mro__[1:]
+    )
+    is_inherited = cls.rests_on.__module__.startswith("headrace.")
+    return (
+        Workload.rests_on if has_built_in_parent and is_inherited and not is_built_in(cls) else cls.rests_on
+    )
 
 
 def _output_form(step: Step, member: Member, name: str) -> list[Any]:

@@ -26,7 +26,9 @@ def digest(value: Any) -> str:
 
 def file_digest(path: Path) -> str:
     status = path.stat()
-    return shared("file digests", lambda: (path, status.st_size, status.st_mtime_ns), lambda: _file_digest(path))
+    return shared(
+        "file digests", lambda: (path, status.st_size, status.st_mtime_ns), lambda: _file_digest(path)
+    )
 
 
 def _file_digest(path: Path) -> str:

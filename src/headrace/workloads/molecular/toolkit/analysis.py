@@ -62,6 +62,9 @@ class TrajectoryWorkload(Workload):
 
     def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
         """Of the boxes, a part uses only those of its own frames."""
+        is_users = not type(self).__module__.startswith("headrace.workloads.")
+        if is_users and not isinstance(plan.context, Setting):  # Such a plan need not be over frames at all.
+            return super().rests_on(plan, region)
         frames, context = region["frame"], plan.context
         if isinstance(context, Setting):  # Its space follows all frames, but changes no answer.
             context = (context.angstroms, context.splits, context.superposition, context.context)
