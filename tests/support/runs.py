@@ -142,7 +142,8 @@ class Forks:
     def run(self, kinds, store, out, fate=None, **options):
         """Gives `killed`, or the `error` or None, the `seconds` and the number of `changes` to the file system.
 
-        A fate is `kill_after` seconds, `kill_at` a change, a `file_limit` in bytes, or `unprivileged`.
+        A fate is `kill_after` seconds, `kill_at` a change, `kill_at_commit` of a part, a `file_limit` in bytes, or
+        `unprivileged`.
         """
         print(
             json.dumps([kinds, str(store), str(out), fate or {}, options]),
@@ -176,12 +177,14 @@ def serve():
 
 
 def _meet(fate, kinds, store, out, options):
-    changes, start, error = [], time.perf_counter(), None
+    changes, commits, start, error = [], [], time.perf_counter(), None
 
     def count(event, arguments):
         if event in _CHANGES:
             changes.append(event)
-            if len(changes) == fate.get("kill_at"):
+            if event == "os.rename" and str(arguments[1]).endswith(".part"):
+                commits.append(event)
+            if len(changes) == fate.get("kill_at") or len(commits) == fate.get("kill_at_commit"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)

@@ -41,7 +41,7 @@ def test_a_kill_before_any_change_to_a_file_leaves_whole_results_and_the_new_par
     runs.run(KINDS, store, first)
     zarr.open_array(store)[5] = 7
     grow(store, 12)
-    new, saved = expected(store), set()
+    new = expected(store)
     changes = forks.run(KINDS, store, shutil.copytree(first, tmp_path / "whole"), update=True)["changes"]
     for change in range(1, changes + 1, 1 if KILLS >= 30 else 23):
         out = shutil.copytree(first, tmp_path / f"out{change}")
@@ -54,8 +54,18 @@ def test_a_kill_before_any_change_to_a_file_leaves_whole_results_and_the_new_par
         assert card["parts_resumed"] >= finished
         assert_each_result_is_one_of(out, [new])
         assert not (out / ".headrace/arrays").exists()
-        saved.add(card["parts_resumed"])
-    assert any(PARTS - 1 < count < card["parts_total"] for count in saved)
+
+
+def test_the_parts_that_a_killed_update_finished_are_kept_after_further_growth(forks, store, out):
+    old = expected(store)
+    runs.run(KINDS, store, out)
+    grow(store, 48)
+    assert forks.run(KINDS, store, out, {"kill_at_commit": 10}, update=True, prefetch=0)["killed"]
+    assert_each_result_is_one_of(out, [old])
+    finished = len(runs.markers(out))
+    grow(store, 5)
+    assert runs.run(KINDS, store, out, update=True).card["parts_resumed"] == finished > PARTS
+    assert_each_result_is_one_of(out, [expected(store)])
 
 
 def test_updates_that_are_killed_while_the_store_goes_on_growing_end_right(forks, store, out):
