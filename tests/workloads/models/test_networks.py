@@ -1,5 +1,6 @@
 """PyTorch models: in `predict`, and in a workload's own `setup`."""
 
+import gc
 import warnings
 from pathlib import Path
 
@@ -112,3 +113,21 @@ def test_a_float32_network_runs_on_the_lanes_stream_without_a_copy_and_verifies(
     close(result.table()["score"], expected(network())[:, 0], atol=1e-5)
     assert headrace.verify(tmp_path / "out", workload=score).ok
     assert check_workload(score, store, device=device)
+
+
+def test_a_module_takes_a_batchs_arrays_and_is_left_as_it_was(tmp_path, device):
+    on_cpu = network().eval()
+
+    @headrace.over_rows(
+        setup=lambda device: on_cpu if device.kind == "cpu" else network().eval().to(device.label)
+    )
+    def score(x, state):
+        return state(x)
+
+    result = headrace.run(
+        score, write_array(tmp_path / "in.zarr", VALUES, (50, 6)), tmp_path / "out", device=device
+    )
+    close(result.table()["score"].to_pylist(), expected(on_cpu), atol=1e-5)
+    gc.collect()
+    with pytest.raises(TypeError, match="must be Tensor"):
+        on_cpu(VALUES)

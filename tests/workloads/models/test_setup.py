@@ -17,7 +17,7 @@ from headrace.workload import tunables
 from headrace.workloads.loading import load_workload
 from headrace.workloads.models.contents import Contents
 from headrace.workloads.models.setup import sharing_states
-from support import ROOT
+from support import ROOT, fingerprints
 from support.rasters import close, noise
 from support.workloads import write_array
 
@@ -268,3 +268,15 @@ def test_the_example_learns_real_activities_and_scores_them_on_two_workers(tmp_p
 
     close(scores(block=100), exact)
     assert 1e-5 < np.abs(scores(precision="float16") - exact).max() < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_the_examples_network_gives_the_cpus_answer_on_a_gpu(precision, tmp_path):
+    shapes = {"hidden": (256, 32), "hidden_bias": 32, "last": 32, "last_bias": 1}
+    np.savez(tmp_path / "made_up.npz", **{name: noise(shape) / 10 for name, shape in shapes.items()})
+    store = fingerprints.write_store(
+        tmp_path / "in.zarr", fingerprints.random_fingerprints(99, 256), ["a"] * 99
+    )
+    params = {"weights": tmp_path / "made_up.npz", "precision": precision, "block": 16}
+    assert check_workload(f"{ROOT}/examples/potency.py:Potency", store, params, device="cuda")

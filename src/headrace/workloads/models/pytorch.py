@@ -1,6 +1,7 @@
 """Having PyTorch work inside a lane. Nothing here imports it: a workload that uses it has done that."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -57,6 +58,28 @@ def one_thread() -> Iterator[None]:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield
+
+
+def take_arrays(state: Any, owner: object) -> None:
+    """Where the state is a module, let it be called with a batch's arrays, for as long as `owner` lives."""
+    torch = sys.modules.get("torch")
+    if (
+        torch is not None
+        and isinstance(state, torch.nn.Module)
+        and not isinstance(state, torch.jit.ScriptModule)
+    ):
+        hook = state.register_forward_pre_hook(_as_tensors, prepend=True)
+        weakref.finalize(owner, hook.remove)  # The user may go on using the module.
+
+
+def _as_tensors(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    torch = sys.modules["torch"]
+    return tuple(
+        torch.from_dlpack(each)
+        if hasattr(each, "__dlpack__") and not isinstance(each, torch.Tensor)
+        else each
+        for each in arguments
+    )
 
 
 def as_arrays(value: Any, xp: ModuleType) -> Any:

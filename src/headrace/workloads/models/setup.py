@@ -56,6 +56,7 @@ class Setup:
         with self._lock:
             if device.label not in self._states:
                 self._states[device.label] = self._load(device)
+                pytorch.take_arrays(self._states[device.label], self)
             return self._states[device.label]
 
     def _load(self, device: Device) -> Any:
