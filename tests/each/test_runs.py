@@ -87,6 +87,8 @@ def test_replicas_give_what_each_gives_alone_and_their_topology_is_parsed_once(
         for workload in ("rmsd", "rg", "rmsf"):
             rows = [row for row in result.table(workload).to_pylist() if row.pop("store") == name]
             assert rows == alone.table(workload).to_pylist()
+    # Planned alone, a store is the job that it was among the others.
+    assert headrace.verify(out / result.card["stores"][2]["folder"]).ok
     again = headrace.run("rmsd,rg,rmsf", tmp_path / "md", out, each=True, **job)
     assert done_again(again.card) == []
     solvated(tmp_path / "md/rep1", frame_count=9, seed=1)

@@ -5,6 +5,7 @@ at once: one is planned while another streams and a third is gathered.
 """
 
 import json
+import math
 import os
 import socket
 import threading
@@ -34,9 +35,11 @@ from headrace.errors import DeviceFaultError, HeadraceError, InputError, blame
 from headrace.job import Job
 from headrace.settings import Settings
 from headrace.storage.writing.durable import write_text
+from headrace.units import MiB
 from headrace.urls import redact
 
 STORES_AT_ONCE = 3
+_CPU_BATCH_BYTES = 8 * MiB
 _SHORT_CARD = ("format", "store", "source", "workloads", "parts_total", "warnings")
 
 
@@ -116,12 +119,13 @@ class StoreRunner:
             planned = self._planner.plan(job)
         self._stop_if_closing()
         out, settings = job.out / work.folders[number], job.settings
+        preferred = work.preferred or (None if work.are_shown else _few_batches(planned, work.machine))
 
         def prepare_with(overwrite: bool) -> Prepared:
             its_job = replace(
                 planned.job, out=out, settings=settings.model_copy(update={"overwrite": overwrite})
             )
-            return prepare(replace(planned, job=its_job), work.machine, work.preferred)
+            return prepare(replace(planned, job=its_job), work.machine, preferred)
 
         # A store that is done may be the work of this very command, which was then killed.
         try:
@@ -188,6 +192,20 @@ class StoreRunner:
             metrics=metrics,
             was_refused=attempt is None and isinstance(error, InputError),
         )
+
+
+def _few_batches(planned: Planned, machine: Machine) -> Settings | None:
+    """On the CPU, one batch for each lane of a small store, where a run alone takes four to keep its cores busy.
+
+    Here the next store's planning fills the gaps, and every batch has a fixed cost.
+    """
+    if machine.kind != "cpu" or len(planned.passes) > 1:
+        return None
+    (work,), lanes = planned.passes, machine.cores + 1
+    input_bytes = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in work.variables)
+    is_small = input_bytes < 4 * lanes * _CPU_BATCH_BYTES and input_bytes / lanes < work.core_bytes_per_second
+    size_bytes = min(max(input_bytes / lanes, work.core_bytes_per_second / 200), _CPU_BATCH_BYTES)
+    return Settings(batch_size=f"{math.ceil(size_bytes)}B") if is_small else None
 
 
 class _BriefAttempt(Attempt):

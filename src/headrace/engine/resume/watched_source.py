@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.engine.resume.digests import digest
 from headrace.source import Coordinate, Source, Variable
+from headrace.sources.shared_reads import read_shared
 
 
 @dataclass
@@ -55,8 +56,12 @@ class WatchedSource:
         return variable
 
     def read(self, variable: Variable, index: Any = ...) -> NDArray[Any]:
-        values = self._source.read(variable, index)
-        self._seen.reads.setdefault(self._prefix + variable.name, []).append(digest(values))
+        def read() -> tuple[NDArray[Any], str]:
+            values = self._source.read(variable, index)
+            return values, digest(values)
+
+        values, hashed = read_shared(variable, read) if index is ... else read()
+        self._seen.reads.setdefault(self._prefix + variable.name, []).append(hashed)
         return values
 
     def coordinates(self, variable: Variable) -> dict[str, Coordinate]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.sharing import key_of, shared
 from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.labels import Labels, Mask
 from headrace.formats.trajectories.periodic import Floats
@@ -36,23 +37,30 @@ def guess_links(
 
     `positions` is one frame in Å, wrapped or not.
     """
-    molecule = periodic.molecules(labels.atom_count, bonds)
-    apart = molecule[:-1] != molecule[1:]
-    if not apart.any() or not labels.has_residues:
-        return np.empty((0, 2), np.intp)
-    # Some of a polymer's atoms, as a selection leaves them, may have bonds and still fall into pieces.
-    unsettled = unbonded(labels.atom_count, bonds) | labels.in_polymer
-    wanted = apart & (unsettled[:-1] | unsettled[1:])
-    if not wanted.any():
+    possible = shared(
+        "possible links", lambda: (labels, key_of(bonds)), lambda: _possible_links(labels, bonds)
+    )
+    if not possible.any():
         return np.empty((0, 2), np.intp)
     width = periodic.widths(box).min()
     steps = np.nan_to_num(periodic.shortest(np.diff(positions, axis=0), box), nan=width)
     short = np.linalg.norm(steps, axis=1) < min(_LONGEST_LINK_ANGSTROMS, _LONGEST_LINK_WIDTHS * width)
     same_residue = labels.residues[:-1] == labels.residues[1:]
     one_molecule = labels.in_polymer | _in_compact_residue(labels, steps, short, width)
-    linked = (same_residue & one_molecule[1:]) | (~same_residue & chain_goes_on(labels))
-    first = np.flatnonzero(wanted & short & linked)
+    first = np.flatnonzero(possible & short & (~same_residue | one_molecule[1:]))
     return np.column_stack([first, first + 1])
+
+
+def _possible_links(labels: Labels, bonds: NDArray[Any]) -> Mask:
+    """Whether each atom and the next may be of one molecule, whatever their positions."""
+    molecule = periodic.molecules(labels.atom_count, bonds)
+    apart = molecule[:-1] != molecule[1:]
+    if not apart.any() or not labels.has_residues:
+        return np.zeros(len(apart), bool)
+    # Some of a polymer's atoms, as a selection leaves them, may have bonds and still fall into pieces.
+    unsettled = unbonded(labels.atom_count, bonds) | labels.in_polymer
+    goes_on = (labels.residues[:-1] == labels.residues[1:]) | chain_goes_on(labels)
+    return np.asarray(apart & (unsettled[:-1] | unsettled[1:]) & goes_on)
 
 
 def missing_bonds_warning(

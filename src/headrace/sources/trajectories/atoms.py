@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.sharing import Value, shared
+from headrace.formats.sharing import Value, key_of, shared
 from headrace.formats.trajectories.files import warn_of_unused_frames
 from headrace.formats.trajectories.labels import Labels
 from headrace.formats.trajectories.layout import GUESSED, ORIGINS, STORED_ATTRIBUTES
@@ -53,6 +53,9 @@ class Atoms:
 
     def bonds_with_virtual_sites(self) -> NDArray[np.intp]:
         """With one from each virtual site (massless and unbonded, as in TIP4P) to its residue's first atom."""
+        return self._shared("bonds with virtual sites", self._add_virtual_sites)
+
+    def _add_virtual_sites(self) -> NDArray[np.intp]:
         bonds, residues = self.bonds, self.labels.residues
         if not len(bonds) or "masses" not in self._known:
             return bonds
@@ -66,8 +69,9 @@ class Atoms:
         """A coarse-grained model has none."""
         return self._shared("bonds to hydrogen", self._find_bonds_to_hydrogen)
 
-    def _shared(self, topic: str, make: Callable[[], Value]) -> Value:
-        return shared(topic, lambda: json.dumps(self.key), make)
+    def _shared(self, topic: str, make: Callable[[], Value], *arrays: NDArray[Any]) -> Value:
+        """For what rests only on the atoms and on these arrays."""
+        return shared(topic, lambda: (json.dumps(self.key), key_of(*arrays)), make)
 
     def _find_bonds_to_hydrogen(self) -> NDArray[np.intp]:
         masses = self._known.get("masses")
@@ -78,6 +82,9 @@ class Atoms:
 
     def count_water(self, selected: Indices) -> int:
         """Every command asks, so this looks up each stretch of equal residue names once, and not each atom."""
+        return self._shared("water", lambda: self._count_water(selected), selected)
+
+    def _count_water(self, selected: Indices) -> int:
         if "resnames" not in self._known:
             return 0
         names = self._known["resnames"][selected]
@@ -87,6 +94,9 @@ class Atoms:
 
     def arrays(self, selected: Indices) -> dict[str, FileArray]:
         """Those that describe the selected atoms."""
+        return dict(self._shared("atom arrays", lambda: self._arrays(selected), selected))
+
+    def _arrays(self, selected: Indices) -> dict[str, FileArray]:
         arrays = self._mass_arrays(selected) if "masses" in self._known else {}
         if "names" not in self._known and "types" not in self._known:
             return arrays  # a bare trajectory, for which MDAnalysis makes up one residue

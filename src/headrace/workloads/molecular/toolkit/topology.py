@@ -1,6 +1,7 @@
 """What is known of a trajectory's atoms, from the store or from `topology=`."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -155,9 +156,16 @@ class Topology:
         count = self.trajectory.atom_count
         found = {name: self.per_atom(name) for name in STORED_ATTRIBUTES}
         stored = {name: values for name, values in found.items() if values is not None}
+
+        def key() -> Hashable:
+            """Stores that were opened with one topology have the very same openers, which are quicker to compare."""
+            variables = [self.trajectory.beside(name) for name in (*stored, "bonds")]
+            openers = tuple(variable.opener for variable in variables if variable)
+            return count, *stored, openers if all(openers) else key_of(*stored.values(), self.bonds)
+
         return shared(
             "stored atoms",
-            lambda: (count, *stored, key_of(*stored.values(), self.bonds)),
+            key,
             lambda: _new_universe(count, {name: stored[name] for name in _ALWAYS_NEEDED if name in stored}),
         )
 
