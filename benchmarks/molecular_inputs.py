@@ -22,6 +22,8 @@ from headrace.units import GiB, MiB
 
 PROTEIN_ATOMS, WATER_FRAMES = 3341, 2
 TOPOLOGY = ("names", "resnames", "resids", "resindices", "segids", "masses", "elements")
+SHARD_CHUNKS = 16
+"""For each of the real frames, so that a shard repeats them whole."""
 MATRIX_FRAMES, MATRIX_ROWS, BUTINA_ROWS = 5000, 200, 12_000
 
 
@@ -73,13 +75,14 @@ def analogues(real, count):
 
 
 def write_trajectory(path, real, system, frame_count):
-    """A store as the importer makes it, of about so many frames."""
+    """A store of about so many frames, in chunks of 1 MiB with zstd and a checksum."""
     frames = frames_of(real, system)
     chunk_frames = max(MiB // frames[0].nbytes, 1)
-    block = np.resize(frames, (int(np.lcm(chunk_frames, len(frames))), *frames.shape[1:]))
+    shard_chunks = min(SHARD_CHUNKS, max(frame_count // (chunk_frames * len(frames)), 1)) * len(frames)
+    block = np.resize(frames, (shard_chunks * chunk_frames, *frames.shape[1:]))
     group, atoms = zarr.open_group(path, mode="w"), frames.shape[1]
     attributes = {"molecules_checked": True}
-    layout = (frame_count * frames[0].nbytes, (chunk_frames, atoms, 3), "zstd+crc32c", None, GiB)
+    layout = (frame_count * frames[0].nbytes, (chunk_frames, atoms, 3), "zstd+crc32c", block.shape, GiB)
     count = write_repeated(path / "positions", block, *layout, attributes=attributes) // frames[0].nbytes
     arrays = {name: real[name][:atoms] for name in TOPOLOGY}
     arrays |= {"bonds": real["bonds"][real["bonds"].max(axis=1) < atoms]}

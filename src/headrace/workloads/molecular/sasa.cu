@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) count_exposed(
             for (int base = from; base < to; base += 32) {
                 const float4 candidate = __ldg(cells.listed + min(base + lane, to - 1));
                 const int place = __float_as_int(candidate.w);
-                const bool is_near = base + lane < to && place != own && coarse.passes(candidate);
+                const bool is_near = base + lane < to && place != own && coarse.squared_distance(candidate) <= coarse.surely_far;
                 const unsigned near = __ballot_sync(WHOLE_WARP, is_near);
                 if (is_near) caps.places[waiting + __popc(near & ((1u << lane) - 1))] = place;
                 waiting += __popc(near);

@@ -7,6 +7,7 @@
 #include "bits.cuh"
 
 constexpr int RATIO_BITS = 12;
+static_assert(4 * ROW_TILES * QUERY_TILES <= 32, "a lane's pairs have a bit each in one word");
 
 // A score of t needs common >= both * t / (1 + t). `least_ratio` is that share, rounded down, in 1 / 4096.
 extern "C" __global__ void __launch_bounds__(128)
@@ -33,30 +34,32 @@ find_similar(const unsigned char* bytes, i64 row_count, i64 first_row, i64 run_r
     for (i64 first = begin; first < end; first += 8 * ROW_TILES) {
         Counts counts = {};
         count_bits(counts, own_queries, rows, first);
-        bool any_may_pass = false;
+        unsigned may_pass = 0;
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; i++) {
 #pragma unroll
             for (int q = 0; q < 2 * QUERY_TILES; q++) {
                 const Product common = counts.common[q / 2][i / 2][q % 2 * 2 + i % 2];
-                any_may_pass |= common << RATIO_BITS >= (Product)ratio * (own_bits[q] + counts.row_bits[i / 2][i % 2]);
+                const Product both = own_bits[q] + counts.row_bits[i / 2][i % 2];
+                may_pass |= (unsigned)(common << RATIO_BITS >= ratio * both) << (i * 2 * QUERY_TILES + q);
             }
         }
-        if (!any_may_pass) continue;
-#pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES; i++) {
-#pragma unroll
-            for (int q = 0; q < 2 * QUERY_TILES; q++) {
-                const int common = counts.common[q / 2][i / 2][q % 2 * 2 + i % 2];
-                const int both = own_bits[q] + counts.row_bits[i / 2][i % 2];
-                if ((Product)common << RATIO_BITS < (Product)ratio * both) continue;
-                const i64 row = first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, query = first_query + 8 * q;
-                if (row >= end || query >= query_count || (earlier_only && query >= first_row + row)) continue;
-                const double score = score_of(common, both, threshold);
-                if (score < 0) continue;
-                const u64 place = atomicAdd(total, 1ull);
-                if (place < room) keys[place] = (query << row_key_bits) + first_row + row, scores[place] = score;
+        // These are counted again, since picking their counts out of the registers would slow the loop above.
+        for (; may_pass; may_pass &= may_pass - 1) {
+            const int i = (__ffs(may_pass) - 1) / (2 * QUERY_TILES), q = (__ffs(may_pass) - 1) % (2 * QUERY_TILES);
+            const i64 row = first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, query = first_query + 8 * q;
+            if (row >= end || query >= query_count || (earlier_only && query >= first_row + row)) continue;
+            int common = 0, both = query_bits[query];
+#pragma unroll 2
+            for (int quad = 0; quad < QUADS; quad++) {
+                const uint4 bits = rows.quad(row, quad);
+                common += bits_shared(bits, aligned_quad(queries + query * QUADS, quad));
+                both += bits_shared(bits, bits);
             }
+            const double score = score_of(common, both, threshold);
+            if (score < 0) continue;
+            const u64 place = atomicAdd(total, 1ull);
+            if (place < room) keys[place] = (query << row_key_bits) + first_row + row, scores[place] = score;
         }
     }
 }

@@ -1,7 +1,7 @@
 // A cell list in any periodic box, or in none. cells.py explains the grid.
 //
 // Each listed atom is a float4: its fractional coordinates (without a box, its position) and its place in its
-// group. Those float32 values only rule pairs out. The pairs that remain are measured in float64.
+// group. Those float32 values settle only the pairs that are clearly near or far, so answers are those of float64.
 
 #include "frames.cuh"
 
@@ -33,10 +33,10 @@ __device__ Spot find_spot(Vector position, const Lattice& lattice, double cutoff
     return {make_float3(p.x, p.y, p.z), bucket, (bool)isfinite(dot(position, position))};
 }
 
-// Tells whether a listed atom may lie within some distance of one atom.
+// Tells whether a listed atom lies within some distance of one atom, where float32 can.
 struct CoarseTest {
     float3 centre, a, b, c;
-    float wraps, reach_squared;
+    float wraps, surely_near, surely_far;  // the last two are squared
 
     __device__ CoarseTest(const Spot& spot, const Lattice& lattice, double distance) : centre(spot.coarse) {
         wraps = lattice.is_periodic();
@@ -45,15 +45,15 @@ struct CoarseTest {
         b = make_float3(box.b.x, box.b.y, box.b.z);
         c = make_float3(box.c.x, box.c.y, box.c.z);
         const float size = box.extent() * (fabsf(centre.x) + fabsf(centre.y) + fabsf(centre.z) + 1) + distance;
-        const float reach = distance + COARSE_ERROR * size;
-        reach_squared = reach * reach;
+        const float near = fmax(distance - COARSE_ERROR * size, 0.0), far = distance + COARSE_ERROR * size;
+        surely_near = near * near, surely_far = far * far;
     }
 
-    __device__ bool passes(float4 other) const {
+    __device__ float squared_distance(float4 other) const {
         float u = other.x - centre.x, v = other.y - centre.y, w = other.z - centre.z;
         u -= wraps * rintf(u), v -= wraps * rintf(v), w -= wraps * rintf(w);
         const float x = u * a.x + v * b.x + w * c.x, y = u * a.y + v * b.y + w * c.y, z = u * a.z + v * b.z + w * c.z;
-        return x * x + y * y + z * z <= reach_squared;
+        return x * x + y * y + z * z;
     }
 };
 
@@ -67,11 +67,14 @@ struct Cells {
     // Calls visit(begin, end) for the stretches of the list that hold a bucket and those around it, each once.
     template <class Visit>
     __device__ __forceinline__ void for_each_run(i64 frame, int3 bucket, Visit visit) const {
-        const int low = (bucket.x + buckets.x - 1) % buckets.x, high = low + min(buckets.x, 3);
+        const auto wrapped = [](int i, int count) { return i < 0 ? i + count : i >= count ? i - count : i; };
+        const int low = wrapped(bucket.x - 1, buckets.x), high = low + min(buckets.x, 3);
+#pragma unroll 1
         for (int dz = 0; dz < min(buckets.z, 3); ++dz) {
-            const int z = (bucket.z + buckets.z - 1 + dz) % buckets.z;
+            const int z = wrapped(bucket.z - 1 + dz, buckets.z);
+#pragma unroll 1
             for (int dy = 0; dy < min(buckets.y, 3); ++dy) {
-                const int* row = starts + row_of(frame, (bucket.y + buckets.y - 1 + dy) % buckets.y, z);
+                const int* row = starts + row_of(frame, wrapped(bucket.y - 1 + dy, buckets.y), z);
 #pragma unroll 1
                 for (int from = low, to = high; to > 0; from = 0, to -= buckets.x) visit(row[from], row[min(to, buckets.x)]);
             }

@@ -5,8 +5,11 @@ box, so the grid is folded: cells whose numbers differ by the number of *buckets
 An atom meets those of its own bucket and the 26 around it. Those from a distant cell just fail the test.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,18 +23,21 @@ CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128
 NO_ARRAY = np.uintp(0)
 
-LISTED_ATOM_BYTES = 64
+LISTED_ATOM_BYTES = 96
 """What a search takes for each atom of each frame, beside its pairs."""
 PAIR_BYTES = 12
 MOST_PAIRS = 1 << 28
 
 _BUCKETS_PER_ATOM = 2
+_USUAL_NEIGHBOURS, _FEW_PAIRS = 4, 1 << 19  # A search that finds more than both runs again, with more room.
 _MOST_LISTED = 1 << 29  # keeps the buckets' numbers inside int32
 _DENSEST_ATOMS_PER_CUBIC_ANGSTROM = 0.12  # a protein's core, with its hydrogens
 
 
 class Pairs(NamedTuple):
-    """Pairs of atoms, as three int32 arrays of one length. They are in the order of `frames`, then of `first`.
+    """Pairs of atoms, as three int32 arrays of one length.
+
+    On a GPU they come in no order; on the CPU, by frame and `first`.
 
     Example:
         >>> from headrace.molecular import Frames
@@ -122,17 +128,13 @@ class Search(NamedTuple):
         ranks = NO_ARRAY if self.ranks is None else self.ranks
         groups = (self.a, len(self.a), self.b, int(self.one_group), ranks, self.apart)
 
-        def launch(ends: Array, pairs: tuple[Any, ...], fills: int) -> None:
-            arguments, blocks = (*frames, *cells, *groups, ends, *pairs), -(-len(ends) // THREADS)
-            CUDA.launch("find_pairs", blocks, THREADS, arguments, REAL=c_type(positions.dtype), FILLS=fills)
+        def fill(found: Array) -> int:
+            total, blocks = cupy.zeros(1, np.uint64), -(-len(positions) * len(self.a) // THREADS)
+            arguments = (*frames, *cells, *groups, found.shape[1], total, *found)
+            CUDA.launch("find_pairs", blocks, THREADS, arguments, REAL=c_type(positions.dtype))
+            return int(total[0])
 
-        counts = cupy.empty(len(positions) * len(self.a), np.int64)
-        launch(counts, (NO_ARRAY,) * 3, 0)
-        ends = cupy.cumsum(counts)
-        total = self._allowed(int(ends[-1]))
-        pairs = Pairs(*(cupy.empty(total, np.int32) for _ in range(3)))
-        launch(ends, pairs, 1)
-        return pairs
+        return self._pairs(fill, len(positions), cupy)
 
     def on_cpu(self, positions: Array, angstroms: float, boxes: Floats) -> Pairs:
         from headrace.workloads.molecular.cpu.frames import find_pairs
@@ -141,21 +143,23 @@ class Search(NamedTuple):
         starts, listed = np.empty(math.prod(buckets) + 1, np.int64), np.empty((3, count))
         scratch = (starts, listed, np.empty(count, np.int32), np.empty(count))
         ranks = np.empty(0, np.int32) if self.ranks is None else self.ranks
-        groups = (self.a, self.b, self.one_group, ranks, self.apart)
-        room = min(len(positions) * len(self.a) * most_neighbours(self.cutoff, count), self.most, 1 << 22)
+        asked = (float(self.cutoff), buckets, self.a, self.b, self.one_group, ranks, self.apart, self.most)
+        fill = functools.partial(find_pairs, positions, angstroms, boxes, *asked, *scratch)
+        return self._pairs(fill, len(positions), np)
+
+    def _pairs(self, fill: Callable[[Array], int], frame_count: int, xp: ModuleType) -> Pairs:
+        """`fill` writes as many pairs as it has room for, and returns how many there are."""
+        centres = frame_count * len(self.a)
+        dense = centres * most_neighbours(self.cutoff, len(self.b))
+        room = min(dense, max(_USUAL_NEIGHBOURS * centres, _FEW_PAIRS), self.most)
         while True:
-            found = np.empty((3, room), np.int32)
-            total = find_pairs(
-                positions, angstroms, boxes, float(self.cutoff), buckets, *groups, self.most, *scratch, found
-            )
-            if self._allowed(total) <= room:
+            found = xp.empty((3, room), np.int32)
+            total = fill(found)
+            if total > self.most:
+                raise InputError(
+                    f"More than {self.most:,} pairs of atoms lie within {self.cutoff:g} Å in a few frames. Check "
+                    "the unit of the positions, and that no frame has all atoms in one place."
+                )
+            if total <= room:
                 return Pairs(*found[:, :total])
             room = total
-
-    def _allowed(self, total: int) -> int:
-        if total > self.most:
-            raise InputError(
-                f"More than {self.most:,} pairs of atoms lie within {self.cutoff:g} Å in a few frames. Check that "
-                "the positions are in the unit that they declare, and that no frame has all atoms in one place."
-            )
-        return total
