@@ -37,7 +37,7 @@ from headrace.workloads.molecular.sasa import Sasa
 
 PROTEIN = tuple(range(inputs.PROTEIN_ATOMS))
 FRAME_JOBS = {
-    "hbonds, protein and water": (Hbonds(select="all", pairs=False), "water", "count", 1000, 20_000),
+    "hbonds, protein and water": (Hbonds(select="all", pair_table=False), "water", "count", 1000, 20_000),
     "hbonds, protein": (Hbonds(select="all"), "protein", "count", 20_000, 400_000),
     "contacts": (Contacts(select="all"), "protein", "count", 20_000, 200_000),
     "sasa": (Sasa(select="all"), "protein", "sasa", 4000, 50_000),

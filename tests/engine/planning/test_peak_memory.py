@@ -11,6 +11,8 @@ import zarr
 
 from headrace.units import MiB
 from support.fingerprints import write_store
+from support.molecules import Peptide
+from support.trajectories import write_store as write_trajectory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -68,3 +70,31 @@ def test_a_large_k_or_many_queries_fit_and_leave_small_markers(tmp_path, rows, q
     )
     best = np.argsort(-(both / either), kind="stable")[:k].tolist()
     assert (last["row"].to_pylist(), last["id"].to_pylist()) == (best, list(map(str, best)))
+
+
+@pytest.mark.parametrize(
+    ("workload", "frames", "atoms"),
+    [("dihedrals", 10_000, 1800), ("contacts", 1000, 1800), ("cluster", 12_000, 9)],
+)
+@pytest.mark.slow
+def test_a_long_trajectorys_tables_fit(tmp_path, workload, frames, atoms):
+    peptide = Peptide(frames=10, chains=(200,), waters=0, box=None)
+    for name, count in (("small.zarr", 2), ("large.zarr", frames)):
+        positions = np.resize(peptide.positions, (count, *peptide.positions.shape[1:]))
+        if workload == "cluster":
+            write_trajectory(tmp_path / name, positions[:, :atoms], chunk_frames=1000)
+        else:
+            peptide.write(tmp_path / name, chunk_frames=50, positions=positions)
+    params, budget = {"select": "all"}, 64 * MiB
+    assert growth_bytes(tmp_path, workload, ("small.zarr", params), ("large.zarr", params), budget) < budget
+
+
+@pytest.mark.slow
+def test_every_hit_of_a_search_fits_in_less_than_its_table(tmp_path):
+    library = np.random.default_rng(0).integers(0, 256, (20_000, 8), np.uint8)
+    write_store(tmp_path / "s.zarr", library, chunk_rows=1000)
+    write_store(tmp_path / "small.zarr", library[:2])
+    np.save(tmp_path / "q.npy", library[:200])
+    params, budget = {"queries": "q.npy", "k": "all"}, 96 * MiB
+    assert growth_bytes(tmp_path, "tanimoto", ("small.zarr", params), ("s.zarr", params), budget) < budget
+    assert pq.read_metadata(tmp_path / "out" / "tanimoto.parquet").num_rows == 4_000_000

@@ -47,6 +47,16 @@ def test_a_job_that_cannot_work_is_refused_by_its_cause(
         run(workload, store, tmp_path, **({} if workload == "distances" else {"select": "all"}) | params)
 
 
+def test_a_box_that_only_stands_for_none_is_refused_until_it_is_ignored(peptide, tmp_path):
+    store, pairs = peptide.write(tmp_path / "md.zarr", box=np.eye(3)), {"d": [[0], [50]]}
+    with pytest.raises(InputError, match=r"only 1 Å wide.*periodic=false"):
+        run("distances", store, tmp_path, pairs=pairs)
+    found = columns(run("distances", store, tmp_path, pairs=pairs, periodic=False))["d"]
+    np.testing.assert_allclose(
+        found, np.linalg.norm(np.subtract(*peptide.positions[:, [0, 50]].swapaxes(0, 1)), axis=1), rtol=1e-6
+    )
+
+
 def test_a_model_without_hydrogens_or_of_beads_is_told_so(peptide, tmp_path):
     as_carbon = {"names": np.char.replace(peptide.names, "H", "C"), "masses": None}
     with pytest.raises(InputError, match="needs hydrogens"):

@@ -16,7 +16,7 @@ from headrace.source import Source
 from headrace.units import GiB, format_bytes
 from headrace.workload import Batch, Finished, Input, Plan, Room, Tolerance, Workload
 from headrace.workloads.molecular.fingerprints.best_cuda import LEAST_WORKSPACE_BYTES
-from headrace.workloads.molecular.fingerprints.hit_table import LABEL_BYTES, held_labels
+from headrace.workloads.molecular.fingerprints.hit_table import held_labels
 from headrace.workloads.molecular.fingerprints.sets import MOST_HITS, Stored
 from headrace.workloads.molecular.fingerprints.similar import (
     ROW_KEY_BITS,
@@ -72,7 +72,10 @@ class Butina(Workload):
                 f"These {rows:,} take {format_bytes(rows * row_bytes)}. Cluster a part of the library."
             )
         fingerprints, threshold = source.read(library.fingerprints), least_score(self.cutoff)
-        sample, needs = Sample.within(fingerprints), functools.partial(_room, rows, row_bytes)
+        sample, needs = (
+            Sample.within(fingerprints),
+            functools.partial(_room, rows, row_bytes, library.label_bytes),
+        )
         return Plan(
             inputs={"fingerprints": Input(library.fingerprints)},
             split=("row",),
@@ -170,6 +173,6 @@ def _clusters(keys: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], N
     return clusters, is_center
 
 
-def _room(rows: int, row_bytes: int, pairs: int) -> Room:
-    host_bytes = _PAIR_BYTES * pairs + rows * (row_bytes + _COMPOUND_BYTES + LABEL_BYTES)
+def _room(rows: int, row_bytes: int, label_bytes: int, pairs: int) -> Room:
+    host_bytes = _PAIR_BYTES * pairs + rows * (row_bytes + _COMPOUND_BYTES + 2 * label_bytes)
     return Room(host_bytes, rows * row_bytes, DISK_COPIES * _PAIR_BYTES * pairs)

@@ -13,7 +13,7 @@ from headrace.outputs import ByKey, Partial, Sum, TopK
 from headrace.source import Source
 from headrace.workload import Batch, BlockTable, Finished, Input, Plan, Room, Tolerance, Workload
 from headrace.workloads.molecular.fingerprints.best_cuda import LEAST_WORKSPACE_BYTES, CudaSearch
-from headrace.workloads.molecular.fingerprints.hit_table import LABEL_BYTES, AllHits, BestHits, HitTable
+from headrace.workloads.molecular.fingerprints.hit_table import AllHits, BestHits, HitTable
 from headrace.workloads.molecular.fingerprints.sets import MOST_HITS, Queries, Stored, load_queries
 from headrace.workloads.molecular.fingerprints.similar import (
     HitLimit,
@@ -107,13 +107,13 @@ class Tanimoto(Workload):
         return {
             "outputs": {"hits": TopK(kept)},
             "partial_bytes": functools.partial(_partial_bytes, count, kept),
-            "finish_scratch_bytes": 0 if library.ids is None else LABEL_BYTES * min(count * k, rows),
+            "finish_scratch_bytes": library.label_bytes * min(count * k, rows),
         }
 
     def _for_all(self, library: Stored, queries: Queries) -> dict[str, Any]:
         rows, count = library.fingerprints.shape[0], len(queries.fingerprints)
         sample = Sample.of_store(library, queries.fingerprints)
-        needs = functools.partial(_room, count, rows, library.ids is not None)
+        needs = functools.partial(_room, count, rows, library.label_bytes)
         return {
             "outputs": {"hits": ByKey(Sum())},
             "partial_bytes": functools.partial(sample.partial_bytes, self.threshold, count),
@@ -157,8 +157,8 @@ class Tanimoto(Workload):
         return Finished(BlockTable(hits.count, table.blocks), facts, warnings)
 
 
-def _room(queries: int, rows: int, has_labels: bool, hits: int) -> Room:
-    host_bytes = _SORTED_HIT_BYTES * hits // queries + has_labels * LABEL_BYTES * min(hits, rows)
+def _room(queries: int, rows: int, label_bytes: int, hits: int) -> Room:
+    host_bytes = _SORTED_HIT_BYTES * hits // queries + label_bytes * min(hits, rows)
     return Room(host_bytes, 0, hits * (DISK_COPIES * _HIT_BYTES + _TABLE_HIT_BYTES))
 
 

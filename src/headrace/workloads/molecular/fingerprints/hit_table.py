@@ -12,8 +12,6 @@ from headrace.workload import Columns
 from headrace.workloads.molecular.fingerprints.sets import Stored
 from headrace.workloads.molecular.fingerprints.similar import ROW_KEY_BITS
 
-LABEL_BYTES = 128
-"""For each compound that is a hit: its row, an id of up to about 20 characters, and a SMILES of about 60."""
 _BLOCK_HITS = 1 << 16
 
 Integers = NDArray[np.int64]

@@ -21,6 +21,7 @@ QUAD_BYTES = 16
 MOST_HITS = 50_000_000
 """Queries times k. Every batch in flight holds that many scores and rows."""
 
+_ID_BYTES, _SMILES_BYTES = 48, 80  # a row and an id of about 20 characters, and a SMILES of about 60
 _SOURCE_ADVICE = (
     "Leave that parameter out. For a library of molecule files, give it as a source option: -s radius=3."
 )
@@ -57,6 +58,11 @@ class Stored:
 
     def read_ids(self, rows: NDArray[np.int64]) -> NDArray[Any] | None:
         return None if self.ids is None else self.read_labels(self.ids, rows)
+
+    @property
+    def label_bytes(self) -> int:
+        """What a table holds for each compound that it names. Those that RDKit read have a SMILES too."""
+        return (self.ids is not None) * _ID_BYTES + ("rdkit" in self.fingerprints.attrs) * _SMILES_BYTES
 
     def labels(self) -> dict[str, Variable]:
         """The arrays that name the compounds, by column. Ask in `finish`: the SMILES are no part of a job."""

@@ -59,7 +59,7 @@ class PairAnalysis(TrajectoryAverage):
     """The atoms: indices or an MDAnalysis selection."""
     select_b: Selection = None
     """A second group. Only pairs between the two then count."""
-    pairs: bool = True
+    pair_table: bool = True
     """Whether to write the table of pairs. Among water, nearly every frame has new ones."""
     periodic: bool = True
     """Whether distances are minimum-image where there is a box."""
@@ -71,7 +71,7 @@ class PairAnalysis(TrajectoryAverage):
         """The frame and the int64 key of each pair that counts. A pair may be given several times."""
 
     def _outputs(self) -> dict[str, Output]:
-        tally = {"pairs": ByKey(Sum())} if self.pairs else {}
+        tally = {"pairs": ByKey(Sum())} if self.pair_table else {}
         return {"count": Rows(np.int64), **tally, "nan_frames": Sum()}
 
     def _plan_fields(self, system: System, load: Load) -> dict[str, Any]:
@@ -83,14 +83,14 @@ class PairAnalysis(TrajectoryAverage):
             "fixed_scratch_bytes": load.scratch_bytes,
             "core_bytes_per_second": frame_bytes / (4e-7 * load.searched_atoms + 2e-8 * load.candidates),
         }
-        if not self.pairs:
+        if not self.pair_table:
             return fields
         return fields | {
             "tables": ("pairs",),
             "partial_bytes": load.tally_bytes,
             "finish_in_slices": True,
             "check_room": FrameLimit(
-                self.name, system.frames, load.room, "leave out the table with pairs=false"
+                self.name, system.frames, load.room, "leave out the table with pair_table=false"
             ),
         }
 
@@ -112,10 +112,10 @@ class PairAnalysis(TrajectoryAverage):
                 events = events[run_starts(events, xp)]
                 keys, numbers = events // length, events % length + first
                 xp.add.at(counts, numbers, np.int32(1))
-                seen += [keys[finite[numbers]]] if self.pairs else []
+                seen += [keys[finite[numbers]]] if self.pair_table else []
             first += length
         outputs = {"count": xp.where(finite, counts, NO_COUNT), "nan_frames": (~finite).sum(keepdims=True)}
-        return outputs | {"pairs": _tally(xp.concatenate(seen), xp)} if self.pairs else outputs
+        return outputs | {"pairs": _tally(xp.concatenate(seen), xp)} if self.pair_table else outputs
 
     def _pair_tables(
         self,
@@ -125,7 +125,7 @@ class PairAnalysis(TrajectoryAverage):
         describe: Callable[[NDArray[np.int64]], Columns],
     ) -> dict[str, Columns]:
         """`describe` gives the columns that say which pairs some keys stand for."""
-        if not self.pairs:
+        if not self.pair_table:
             return {}
         used = self.frames_used(merged, frame_count)
         blocks = functools.partial(_pair_blocks, merged["pairs"], used, share_column, describe)

@@ -36,6 +36,7 @@ from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 _USUAL_SCRATCH = 12.0  # float64 positions are twice the stored ones, and array code makes a few copies
 _FLATTEST_BOX = 1000
+_NARROWEST_BOX_ANGSTROMS = 2.0  # Some programs write a cube of 1 Å where there is no box.
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,9 +241,9 @@ class System:
         if space is None or self._boxes is None:
             return space_around(self.trajectory.read(self.frames[:1])[0])
         longest = float(np.abs(self._boxes).max())
-        if longest > _FLATTEST_BOX * space.widths.min():
+        if space.widths.min() < max(longest / _FLATTEST_BOX, _NARROWEST_BOX_ANGSTROMS):
             raise InputError(
-                f"The box is {longest:g} Å long but only {space.widths.min():g} Å wide, which is too flat for "
+                f"The box is {longest:g} Å long but only {space.widths.min():g} Å wide, which is too narrow for "
                 "periodic distances. Ignore it with periodic=false."
             )
         return space
