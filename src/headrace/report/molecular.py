@@ -16,6 +16,7 @@ from headrace.report.folder import Json
 from headrace.report.tables import extremes
 from headrace.storage.writing.arrow_columns import column_values
 
+_MOST_ROWS = 1 << 22
 _MOST_LINES = 8
 _MOST_RESIDUES = 20_000
 _LINE_BUCKETS = 1000
@@ -57,11 +58,12 @@ def plots_of(workload: Json, result: str) -> Sequence[Plot]:
 
 def plot_panels(workload: Json, path: Path, limit_rows: int) -> Iterator[tuple[Plot, Panel]]:
     files = sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+    most_rows = min(limit_rows // 4, _MOST_ROWS)  # Unlike a line, a plot holds all that it reads.
     for plot in plots_of(workload, path.name) if files else ():
         columns = plot.columns(pq.read_schema(files[0]))
         if columns is None:
             continue
-        table, rows = _read(files, columns, plot.first_rows or limit_rows, spread=not plot.first_rows)
+        table, rows = _read(files, columns, plot.first_rows or most_rows, spread=not plot.first_rows)
         drawing = plot.draw(table, workload["params"]) if len(table) else None
         if drawing:
             caption = f"{drawing.caption} From `{path.name}`, {counted(rows, 'row')}"

@@ -23,7 +23,7 @@ ROW_KEY_BITS = 37
 
 _FIRST_ROOM_PAIRS = 1 << 18  # fits the workspace that plans declare
 _MOST_BATCH_PAIRS = 1 << 30
-_PAIR_BYTES = 16
+_PAIR_BYTES = 24  # a key, a score, and a place while they are sorted
 _MARGIN = 2  # The estimate is of the whole library, and a batch may be denser.
 _RUN_ROWS = 256
 _THREADS = 128
