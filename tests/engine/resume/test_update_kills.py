@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pyarrow.parquet
+import pytest
 import zarr
 
 from support import runs
@@ -36,6 +37,7 @@ def assert_each_result_is_one_of(out, versions):
         assert any(np.array_equal(found, version[number]) for version in versions)
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_change_to_a_file_leaves_whole_results_and_the_new_parts(forks, store, tmp_path):
     first, old = tmp_path / "first", expected(store)
     runs.run(KINDS, store, first)
@@ -43,7 +45,7 @@ def test_a_kill_before_any_change_to_a_file_leaves_whole_results_and_the_new_par
     grow(store, 12)
     new = expected(store)
     changes = forks.run(KINDS, store, shutil.copytree(first, tmp_path / "whole"), update=True)["changes"]
-    for change in range(1, changes + 1, 1 if KILLS >= 30 else 23):
+    for change in range(1, changes + 1, 1 if KILLS >= 30 else 13):
         out = shutil.copytree(first, tmp_path / f"out{change}")
         assert forks.run(KINDS, store, out, {"kill_at": change}, update=True)["killed"]
         assert_each_result_is_one_of(out, [old, new])
