@@ -21,6 +21,7 @@ from headrace.storage.writing.durable import (
     remove,
     replacing,
     sync,
+    sync_folders,
     write_text,
     writing,
 )
@@ -180,6 +181,7 @@ class OutputFolder:
         """Replace the manifest, the markers and the unfinished arrays at once, by those in a folder of temporaries."""
         write_text(draft / "manifest.json", json.dumps(vars(manifest)))
         with writing(self.out):
+            sync_folders(draft)
             draft.rename(self.working / _NEXT)
             sync(self.working)
         self._finish_switch()

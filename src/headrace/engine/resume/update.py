@@ -1,7 +1,6 @@
 """An update: which parts of the run in a folder still hold for the input as it is now, and taking them over."""
 
 import math
-import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,8 +28,8 @@ from headrace.settings import Settings
 from headrace.source import Variable
 from headrace.storage.opening import open_reader
 from headrace.storage.reader import ChunkReader
-from headrace.storage.writing.durable import link_or_copy
-from headrace.storage.writing.tiles import object_path, sync_names
+from headrace.storage.writing.durable import link_or_copy, sync_folders
+from headrace.storage.writing.tiles import object_path
 
 _CAUSES = {
     "whole": "each part reads all of {subject!r} along {detail!r}, where it had {before} positions and has {now}",
@@ -223,11 +222,11 @@ def _store_before(output: OutputFolder, found: Manifest, member: str) -> Path:
 
 
 def take_over(kept: Kept, output: OutputFolder, found: Manifest, draft: Path) -> None:
-    """Put the kept markers and objects durably into `draft`, which will take the place of the working folder."""
+    """Put the kept markers and objects into `draft`, which will take the place of the working folder."""
     step = kept.step
     old_markers, markers = Markers(step), Markers(step, draft / "parts" / step.name)
     markers.folder.mkdir()
-    folders = {markers.folder}
+    folders: set[Path] = set()
     with ExitStack() as held:
         # A file that grew has another stamp, and the scenes after a new one have other chunks.
         readers = {
@@ -251,7 +250,6 @@ def take_over(kept: Kept, output: OutputFolder, found: Manifest, draft: Path) ->
                         path.parent.mkdir(parents=True, exist_ok=True)
                         folders.add(path.parent)
                     link_or_copy(object_path(source / name, place), path)
-    sync_names(folders, draft)
 
 
 def _stamps(step: Step, number: int, reader: ChunkReader, part: int) -> Stamps:
@@ -267,5 +265,5 @@ def with_copied_stores(step: Step) -> Step:
             store = shutil.copytree(
                 step.store(member.name), copied.store(member.name), copy_function=link_or_copy
             )
-            sync_names([Path(folder) for folder, _, _ in os.walk(store)], store)
+            sync_folders(store)
     return copied

@@ -58,6 +58,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_folders(root: Path) -> None:
+    """Flush the names in a folder and in all below it, but no file."""
+    for folder, _, _ in os.walk(root):
+        sync(Path(folder))
+
+
 def sync_tree(root: Path) -> None:
     for path in (*root.rglob("*"), root):
         sync(path)
