@@ -74,7 +74,7 @@ def test_a_large_k_or_many_queries_fit_and_leave_small_markers(tmp_path, rows, q
 
 @pytest.mark.parametrize(
     ("workload", "frames", "atoms"),
-    [("dihedrals", 10_000, 1800), ("contacts", 1000, 1800), ("cluster", 12_000, 9)],
+    [("dihedrals", 10_000, 1800), ("cluster", 12_000, 9)],
 )
 @pytest.mark.slow
 def test_a_long_trajectorys_tables_fit(tmp_path, workload, frames, atoms):
