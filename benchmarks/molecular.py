@@ -75,6 +75,11 @@ class Bench:
         self.runs += 1
         return headrace.run(workload, store, self.folder / f"out{self.runs}", device=self.device)
 
+    def timed_run(self, workload, store):
+        began = self.clock()
+        result = self.run(workload, store)
+        return result, self.clock() - began
+
     def in_place(self, workload, store, positions, rows=None, **constants):
         """A function that computes one batch whose frames are on the device already."""
         plan, xp = workload.plan(open_source(store)), self.xp
@@ -118,8 +123,7 @@ def rates(bench):
             bench.seconds(bench.in_place(workload, store, frames)) / len(frames),
             "frames",
         )
-        seconds = bench.seconds(lambda workload=workload, store=store: bench.run(workload, store), 1)
-        bench.report(job, f"run of {count:,}", seconds / count, "frames")
+        bench.report(job, f"run of {count:,}", bench.timed_run(workload, store)[1] / count, "frames")
     matrix_rates(bench)
     butina_rates(bench)
 
@@ -180,9 +184,8 @@ def limits(bench):
     ]
     for workload, name, values in jobs:
         inputs.write_array(bench.folder / "large.zarr", name, values)
-        began = bench.clock()
-        result = bench.run(workload, bench.folder / "large.zarr")
-        seconds, sizes = bench.clock() - began, result.table(f"{workload.name}.sizes")["size"].to_numpy()
+        result, seconds = bench.timed_run(workload, bench.folder / "large.zarr")
+        sizes = result.table(f"{workload.name}.sizes")["size"].to_numpy()
         assert sizes.sum() == len(values)
         print(f"{workload.name} of {len(values):,}: {seconds:.1f} s, {len(sizes):,} clusters", flush=True)
 

@@ -16,6 +16,10 @@ from headrace.source import Source
 from headrace.units import GiB, format_bytes
 from headrace.workload import Batch, Finished, Input, Plan, Room, Tolerance, Workload
 from headrace.workloads.molecular.fingerprints.best_cuda import LEAST_WORKSPACE_BYTES
+from headrace.workloads.molecular.fingerprints.butina_cpu import (
+    assign,
+    list_neighbours,
+)
 from headrace.workloads.molecular.fingerprints.hit_table import held_labels
 from headrace.workloads.molecular.fingerprints.sets import MOST_HITS, Stored
 from headrace.workloads.molecular.fingerprints.similar import (
@@ -151,10 +155,6 @@ def _running_digests(fingerprints: NDArray[np.uint8]) -> list[str]:
 
 def _clusters(keys: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """`keys` may lie on disk."""
-    from headrace.workloads.molecular.fingerprints.butina_cpu import (  # Numba is slow to import
-        assign,
-        list_neighbours,
-    )
 
     def pairs() -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
         for start in range(0, len(keys), _BLOCK_PAIRS):

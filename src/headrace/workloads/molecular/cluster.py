@@ -12,12 +12,12 @@ from headrace.outputs import Partial
 from headrace.source import Source
 from headrace.workload import Batch, Finished, Plan, Room
 from headrace.workloads.molecular.pairwise.rmsd import PairwiseAnalysis, compare_on_cpu, compare_on_gpu
+from headrace.workloads.molecular.pairwise.rmsd_cpu import NO_CLUSTER, gromos_clusters
 from headrace.workloads.molecular.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import series_chart
 from headrace.workloads.molecular.toolkit.results import blocks_of_frames, frame_by_frame, keyed_by_frame
 from headrace.workloads.molecular.toolkit.system import System
 
-NO_CLUSTER = -1
 _FINISH_FRAME_BYTES = 64
 
 
@@ -73,15 +73,12 @@ class Cluster(PairwiseAnalysis):
         return {"near": keyed_by_frame(batch, near), "nan_frames": self._nan_frames(batch)}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
-        from headrace.workloads.molecular.pairwise.rmsd_cpu import gromos_clusters  # Numba is slow to import
-
         labels = {name: np.asarray(values) for name, values in self.open(source)[0].labels().items()}
         count = len(labels["frame"])
         near = np.zeros((count, _words(count)), np.uint64)
         for frames, bits in blocks_of_frames(merged["near"]):
             near[frames] = bits
-        clusters, is_center = np.full(count, NO_CLUSTER), np.zeros(count, bool)
-        gromos_clusters(near, clusters, is_center)
+        clusters, is_center = gromos_clusters(near)
         centers = np.flatnonzero(is_center)[np.argsort(clusters[is_center])]
         sizes = np.bincount(clusters[clusters != NO_CLUSTER])
         table = {"cluster": clusters[centers], "center": labels["frame"][centers], "size": sizes}

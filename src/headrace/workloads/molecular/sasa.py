@@ -21,6 +21,7 @@ from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Moments, Partial, Rows, Sum
 from headrace.source import Source
 from headrace.workload import Array, Batch, Finished, Plan
+from headrace.workloads.molecular.cpu.sasa import CAP_ROWS, count_exposed
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage
 from headrace.workloads.molecular.toolkit.cells import (
     LISTED_ATOM_BYTES,
@@ -172,8 +173,6 @@ def _summary(areas: Array, finite: Array, xp: Any) -> dict[str, Any]:
 
 
 def _exposed_points(frame: Frames, constants: Mapping[str, Array]) -> Indices:
-    from headrace.workloads.molecular.cpu.sasa import CAP_ROWS, count_exposed  # Numba is slow to import
-
     (cutoff, patch), atoms, radii = frame.context, constants["atoms"], constants["radii"]
     points = np.ascontiguousarray(constants["points"][:, :, :3].transpose(0, 2, 1))
     sphere = (

@@ -14,6 +14,7 @@ from headrace.source import Source
 from headrace.workload import Batch, BlockTable, Finished, Input, Plan, Room, Tolerance, Workload
 from headrace.workloads.molecular.fingerprints.best_cuda import LEAST_WORKSPACE_BYTES, CudaSearch
 from headrace.workloads.molecular.fingerprints.hit_table import AllHits, BestHits, HitTable
+from headrace.workloads.molecular.fingerprints.search_cpu import best_rows
 from headrace.workloads.molecular.fingerprints.sets import MOST_HITS, Queries, Stored, load_queries
 from headrace.workloads.molecular.fingerprints.similar import (
     HitLimit,
@@ -127,8 +128,6 @@ class Tanimoto(Workload):
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         if self.k == "all":
             return {"hits": similar_pairs(batch, self.threshold)}
-        from headrace.workloads.molecular.fingerprints.search_cpu import best_rows  # Numba is slow to import
-
         rows = batch["fingerprints"], batch.region["row"].start
         queries = batch.constants["queries"], batch.constants["query_bits"]
         return {"hits": best_rows(*rows, *queries, self._kept(self.k), self.threshold)}

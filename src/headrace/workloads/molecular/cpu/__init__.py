@@ -1,1 +1,1 @@
-"""The compiled loops of the trajectory workloads. Each imports Numba, which is slow, so load them on use."""
+"""Loops that are compiled for the host."""

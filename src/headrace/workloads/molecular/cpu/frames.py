@@ -16,7 +16,8 @@ Lattice = tuple[Box, Box]
 """A box and its reciprocal vectors, each of which is 1 / width long. Without a box all are zero."""
 Buckets = tuple[int, int, int]
 
-STEPS, DISTANCES, ANGLES = 1, 2, 3
+STEPS, DISTANCES, ANGLES, DIHEDRALS = 1, 2, 3, 4
+"""What is measured. frames.cu has the same numbers."""
 _FARTHEST_WIDTHS = 4000  # only a position that has lost all its digits is this far off
 
 

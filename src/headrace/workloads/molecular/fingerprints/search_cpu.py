@@ -1,13 +1,11 @@
 """Tanimoto searches of one batch on a CPU core, with hardware popcounts. The best rows of a query wait in a heap."""
 
-from typing import Any
-
-import numba
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from headrace.jit import entry, inlined, inner
 from headrace.units import KiB
+from headrace.workloads.molecular.cpu.bits import popcount
 from headrace.workloads.molecular.fingerprints.sets import padded
 
 Words = NDArray[np.uint64]
@@ -28,24 +26,24 @@ def best_rows(
     shape = (len(queries), min(k, len(rows)))
     scores, found = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
     words, query_words = padded(rows, 8).view(np.uint64), queries.view(np.uint64)
-    _search(words, first_row, query_words, query_bits, threshold, scores, found)
+    _search(words, first_row, query_words, query_bits, float(threshold), scores, found, bit_counts_for(words))
     return scores, found
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _popcount(_context: Any, word: Any) -> Any:
-    return numba.int64(word), lambda _context, builder, _signature, args: builder.ctpop(args[0])
+def bit_counts_for(rows: Words) -> NDArray[np.int64]:
+    """Room for the bit counts of as many rows as are searched together."""
+    return np.empty(max(1, _CACHED_BYTES // (8 * rows.shape[1])), np.int64)
 
 
-@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+@inlined
 def _bits_shared(rows: Words, row: int, others: Words, other: int) -> int:
     total = 0
     for word in range(rows.shape[1]):
-        total += _popcount(rows[row, word] & others[other, word])
+        total += popcount(rows[row, word] & others[other, word])
     return total
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@inner
 def _replace_worst(scores: NDArray[np.float64], rows: NDArray[np.int64], score: float, row: int) -> None:
     """Put an entry in place of the root of a heap whose root is its worst: lowest score, then highest row."""
     place = 0
@@ -60,7 +58,7 @@ def _replace_worst(scores: NDArray[np.float64], rows: NDArray[np.int64], score: 
     scores[place], rows[place] = score, row
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@entry
 def _search(
     rows: Words,
     first_row: int,
@@ -69,11 +67,12 @@ def _search(
     threshold: float,
     scores: NDArray[np.float64],
     found: NDArray[np.int64],
+    row_bits: NDArray[np.int64],
 ) -> None:
-    row_bits = np.empty(max(1, _CACHED_BYTES // (8 * rows.shape[1])), np.int64)
     for start in range(0, len(rows), len(row_bits)):
         cached = rows[start : start + len(row_bits)]
-        row_bits[:] = _UNCOUNTED
+        for row in range(len(cached)):
+            row_bits[row] = _UNCOUNTED
         for query in range(len(queries)):
             # No score exceeds common / query_bits. Rounding down keeps the bound safe.
             least_common = int(query_bits[query] * max(scores[query, 0], threshold))
@@ -89,7 +88,7 @@ def _search(
                     _replace_worst(scores[query], found[query], score, first_row + start + row)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@entry
 def find_similar(
     rows: Words,
     first_row: int,
@@ -100,9 +99,10 @@ def find_similar(
     row_key_bits: int,
     keys: NDArray[np.int64],
     scores: NDArray[np.float64],
+    row_bits: NDArray[np.int64],
 ) -> int:
     """Fill in the pairs that reach the threshold as far as there is room, and return how many there are."""
-    row_bits, total = np.empty(max(1, _CACHED_BYTES // (8 * rows.shape[1])), np.int64), 0
+    total = 0
     for start in range(0, len(rows), len(row_bits)):
         cached, top = rows[start : start + len(row_bits)], first_row + start
         for row in range(len(cached)):

@@ -13,6 +13,7 @@ from headrace.errors import BudgetError
 from headrace.kernels import CudaSource
 from headrace.units import MiB
 from headrace.workload import Array, Batch, Room
+from headrace.workloads.molecular.fingerprints.search_cpu import bit_counts_for, find_similar
 from headrace.workloads.molecular.fingerprints.sets import QUAD_BYTES, Stored, padded
 from headrace.workloads.molecular.room import lacking
 
@@ -64,11 +65,13 @@ def similar_pairs(batch: Batch, threshold: float, *, earlier_only: bool = False)
 
 
 def _search_on_cpu(batch: Batch, threshold: float, earlier_only: bool, keys: Array, scores: Array) -> int:
-    from headrace.workloads.molecular.fingerprints.search_cpu import find_similar  # Numba is slow to import
-
     rows = padded(batch["fingerprints"], 8).view(np.uint64), batch.region["row"].start
     queries = batch.constants["queries"].view(np.uint64), batch.constants["query_bits"]
-    return int(find_similar(*rows, *queries, threshold, earlier_only, ROW_KEY_BITS, keys, scores))
+    return int(
+        find_similar(
+            *rows, *queries, threshold, earlier_only, ROW_KEY_BITS, keys, scores, bit_counts_for(rows[0])
+        )
+    )
 
 
 def _search_on_gpu(batch: Batch, threshold: float, earlier_only: bool, keys: Array, scores: Array) -> int:

@@ -18,6 +18,7 @@ from headrace.outputs import Output, Partial, Sum
 from headrace.source import Source
 from headrace.units import MiB
 from headrace.workload import Array, Batch, Finished, Plan, Room
+from headrace.workloads.molecular.pairwise.rmsd_cpu import deviations
 from headrace.workloads.molecular.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, with_split_frames
 from headrace.workloads.molecular.toolkit.results import (
@@ -124,8 +125,6 @@ class KeptFrames(TrajectoryAnalysis):
 
 def compare_on_cpu(batch: Batch) -> Iterator[tuple[slice, slice, Floats]]:
     """Blocks of the batch's rows of the matrix: their rows within the batch, their columns, and the RMSDs."""
-    from headrace.workloads.molecular.pairwise.rmsd_cpu import deviations  # Numba is slow to import
-
     centred, squares, frames = batch.constants["centred"], batch.constants["squares"], batch.region["frame"]
     atoms, quartics = centred.shape[1], np.empty((3, _CPU_COLUMNS))
     for left in range(0, len(squares), _CPU_COLUMNS):

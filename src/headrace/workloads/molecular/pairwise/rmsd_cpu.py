@@ -1,15 +1,15 @@
 """The comparison of rmsd.cu for one CPU core, and the clustering that follows it."""
 
-import heapq
 import math
-from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.trajectories.periodic import Floats
-from headrace.jit import entry
+from headrace.jit import entry, inner
+from headrace.workloads.molecular.cpu.bits import popcount
+
+NO_CLUSTER = -1
 
 _MOST_STEPS = 60
 _ROUNDING = 2e-15  # of the quartic's value, as a share of its leading term
@@ -57,39 +57,61 @@ def deviations(
             out[row, column] = math.sqrt(0.0 if mean_square < 0 else mean_square)
 
 
-@numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _popcount(_context: Any, word: Any) -> Any:
-    return numba.int64(word), lambda _context, builder, _signature, args: builder.ctpop(args[0])
+@inner
+def _replace_top(heap: NDArray[np.int64], size: int, value: int) -> None:
+    """The first `size` entries are a heap with the largest on top."""
+    place = 0
+    while 2 * place + 1 < size:
+        child = 2 * place + 1
+        if child + 1 < size and heap[child + 1] > heap[child]:
+            child += 1
+        if value >= heap[child]:
+            break
+        heap[place], place = heap[child], child
+    heap[place] = value
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
-def gromos_clusters(
-    near: NDArray[np.uint64], clusters: NDArray[np.int64], is_center: NDArray[np.bool_]
+@entry
+def _form_clusters(
+    near: NDArray[np.uint64],
+    free: NDArray[np.uint64],
+    heap: NDArray[np.int64],
+    clusters: NDArray[np.int64],
+    is_center: NDArray[np.bool_],
 ) -> None:
-    """Fill in the clusters from a row of bits for each frame. A frame that is not near itself keeps its entry.
+    """An entry of the heap is a frame's last count times the number of frames, plus the frames after it."""
+    frames, size, formed = len(near), len(near), 0
+    while size:
+        last_count, later = divmod(heap[0], frames)
+        frame, count = frames - 1 - later, 0
+        for word in range(len(free) if clusters[frame] == NO_CLUSTER else 0):
+            count += popcount(near[frame, word] & free[word])
+        if 0 < count < last_count:
+            _replace_top(heap, size, count * frames + later)
+            continue
+        size -= 1
+        _replace_top(heap, size, heap[size])
+        if not count:
+            continue
+        for word in range(len(free)):
+            taken = near[frame, word] & free[word]
+            free[word] ^= taken
+            while taken:
+                rest = taken & (taken - np.uint64(1))
+                clusters[64 * word + popcount((taken ^ rest) - np.uint64(1))] = formed
+                taken = rest
+        is_center[frame] = True
+        formed += 1
+
+
+def gromos_clusters(near: NDArray[np.uint64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each frame's cluster and whether it is a centre, from its row of bits. One that is near none has no cluster.
 
     A frame's count of free neighbours only falls, so its last count is a bound. Only the frame with the highest
-    bound is counted again, and it is the next centre if it is still ahead.
+    bound is counted again, and it is the next centre if its count still stands.
     """
-    free = np.full(near.shape[1], ~np.uint64(0))
-    waiting = [(-len(near), frame) for frame in range(len(near))]
-    formed = 0
-    while waiting:
-        frame = heapq.heappop(waiting)[1]
-        if not free[frame >> 6] >> np.uint64(frame & 63) & np.uint64(1):
-            continue
-        count = 0
-        for word in range(len(free)):
-            count += _popcount(near[frame, word] & free[word])
-        if count and waiting and (-count, frame) > waiting[0]:
-            heapq.heappush(waiting, (-count, frame))
-        elif count:
-            for word in range(len(free)):
-                taken = near[frame, word] & free[word]
-                free[word] ^= taken
-                while taken:
-                    rest = taken & (taken - np.uint64(1))
-                    clusters[64 * word + _popcount((taken ^ rest) - np.uint64(1))] = formed
-                    taken = rest
-            is_center[frame] = True
-            formed += 1
+    frames = len(near)
+    clusters, is_center = np.full(frames, NO_CLUSTER), np.zeros(frames, bool)
+    heap = frames * frames + np.arange(frames - 1, -1, -1)
+    _form_clusters(near, np.full(near.shape[1], ~np.uint64(0)), heap, clusters, is_center)
+    return clusters, is_center

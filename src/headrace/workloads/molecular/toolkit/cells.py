@@ -18,6 +18,7 @@ from headrace.errors import InputError
 from headrace.formats.trajectories.periodic import Floats
 from headrace.kernels import CudaSource, c_type
 from headrace.workload import Array
+from headrace.workloads.molecular.cpu.frames import find_pairs
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128
@@ -137,8 +138,6 @@ class Search(NamedTuple):
         return self._pairs(fill, len(positions), cupy)
 
     def on_cpu(self, positions: Array, angstroms: float, boxes: Floats) -> Pairs:
-        from headrace.workloads.molecular.cpu.frames import find_pairs
-
         buckets, count = self.space.buckets(self.cutoff, len(self.b)), len(self.b)
         starts, listed = np.empty(math.prod(buckets) + 1, np.int64), np.empty((3, count))
         scratch = (starts, listed, np.empty(count, np.int32), np.empty(count))

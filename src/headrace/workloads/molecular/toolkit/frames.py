@@ -14,6 +14,7 @@ from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.periodic import Floats
 from headrace.kernels import CudaSource, c_type
 from headrace.workload import Array, Batch
+from headrace.workloads.molecular.cpu import frames as loops
 from headrace.workloads.molecular.toolkit.cells import MOST_PAIRS, NO_ARRAY, Pairs, Search, Space
 from headrace.workloads.molecular.toolkit.splits import Splits
 from headrace.workloads.molecular.toolkit.superposition import Poses, Superposition
@@ -23,7 +24,6 @@ BOXES = "boxes"
 """The constant that holds each frame's box."""
 
 _THREADS = 256
-_STEPS, _DISTANCES, _ANGLES, _DIHEDRALS = 1, 2, 3, 4
 _FEW_PAIRS = 100_000
 _TOUCHING_ANGSTROMS = 4.5
 
@@ -140,7 +140,7 @@ class Frames:
             raise ValueError(f"there are {len(shares)} weights for {len(chosen)} atoms")
         sums = xp.empty((len(self), 3))
         if xp is np:
-            _loops().weighted_sums(self._stored, self._setting.angstroms, chosen, shares, sums)
+            loops.weighted_sums(self._stored, self._setting.angstroms, chosen, shares, sums)
         else:
             self._launch("weighted_sums", len(self), chosen, shares, len(chosen), sums)
         return sums / shares.sum()
@@ -154,21 +154,21 @@ class Frames:
 
         With `frames`, each pair is measured only in its own frame, and the result lacks the first axis.
         """
-        return self._measure(_STEPS, (a, b), frames)
+        return self._measure(loops.STEPS, (a, b), frames)
 
     def distances(self, a: ArrayLike, b: ArrayLike, frames: ArrayLike | None = None) -> Array:
         """The lengths of `steps`: (frames, pairs), or with `frames`, (pairs,)."""
-        return self._measure(_DISTANCES, (a, b), frames)
+        return self._measure(loops.DISTANCES, (a, b), frames)
 
     def angles(self, a: ArrayLike, b: ArrayLike, c: ArrayLike, frames: ArrayLike | None = None) -> Array:
         """The angles at `b`, from 0 to 180, in the shape of `distances`."""
-        return self._measure(_ANGLES, (a, b, c), frames)
+        return self._measure(loops.ANGLES, (a, b, c), frames)
 
     def dihedrals(
         self, a: ArrayLike, b: ArrayLike, c: ArrayLike, d: ArrayLike, frames: ArrayLike | None = None
     ) -> Array:
         """The torsions about `b` and `c`, from -180 to 180 with IUPAC's sign, in the shape of `distances`."""
-        return self._measure(_DIHEDRALS, (a, b, c, d), frames)
+        return self._measure(loops.DIHEDRALS, (a, b, c, d), frames)
 
     def neighbours(
         self,
@@ -224,7 +224,7 @@ class Frames:
                 xp.minimum.at(found, pairs.frames, near)
                 least = xp.where(xp.isnan(least), least, found)
         if xp is np:
-            _loops().least_distances(self._stored, self._setting.angstroms, self._boxes, first, second, least)
+            loops.least_distances(self._stored, self._setting.angstroms, self._boxes, first, second, least)
         else:
             self._launch("least_distances", len(self), first, len(first), second, len(second), least)
         return least
@@ -261,13 +261,13 @@ class Frames:
         if any(len(each) != count for each in (*atoms, atoms[0] if chosen is None else chosen)):
             raise ValueError("the arrays of atoms and of frames must have one length")
         shape = (len(self), count) if chosen is None else (count,)
-        out = xp.empty((*shape, 3) if kind == _STEPS else shape)
+        out = xp.empty((*shape, 3) if kind == loops.STEPS else shape)
         if xp is np:
             on_host = (self._stored, self._setting.angstroms, self._boxes)
             frame_list = np.empty(0, np.int32) if chosen is None else chosen
-            _loops().measure(*on_host, frame_list, np.stack(atoms), kind, out.reshape(-1))
+            loops.measure(*on_host, frame_list, np.stack(atoms), kind, out.reshape(-1))
             return out
-        total, unused = out.size // (3 if kind == _STEPS else 1), [NO_ARRAY] * (4 - len(atoms))
+        total, unused = out.size // (3 if kind == loops.STEPS else 1), [NO_ARRAY] * (4 - len(atoms))
         arguments = (NO_ARRAY if chosen is None else chosen, *atoms, *unused, count, total, out)
         self._launch("measure", -(-total // _THREADS), *arguments, MEASURE=kind)
         return out
@@ -291,12 +291,6 @@ class Frames:
         if self.xp is np and len(indices) and not 0 <= indices.min() <= indices.max() < size:
             raise IndexError(f"the indices go from {indices.min()} to {indices.max()}, but there are {size}")
         return indices
-
-
-def _loops() -> Any:
-    from headrace.workloads.molecular.cpu import frames  # Numba is slow to import
-
-    return frames
 
 
 def usable_boxes(boxes: Floats) -> Floats:

@@ -20,19 +20,17 @@ class Names:
         self._topology = topology
 
     def of_atoms(self, atoms: NDArray[Any], pattern: str = "{}") -> dict[str, NDArray[Any]]:
-        return {pattern.format(name): values[atoms] for name, values in self._per_atom.items()}
+        return {
+            pattern.format(name): _as_column(values[atoms], name) for name, values in self._per_atom.items()
+        }
 
     def of_residues(self, residues: NDArray[Any], pattern: str = "{}") -> dict[str, NDArray[Any]]:
         return {pattern.format(name): values[residues] for name, values in self._per_residue.items()}
 
     @cached_property
     def _per_atom(self) -> dict[str, NDArray[Any]]:
-        columns = {}
-        for name in ATOM_COLUMNS:
-            values = self._topology.per_atom(name + "s")
-            if values is not None:
-                columns[name] = values.astype(np.int64) if name == "resid" else _as_text(values)
-        return columns
+        stored = {name: self._topology.per_atom(name + "s") for name in ATOM_COLUMNS}
+        return {name: values for name, values in stored.items() if values is not None}
 
     @cached_property
     def _per_residue(self) -> dict[str, NDArray[Any]]:
@@ -40,9 +38,11 @@ class Names:
         if stored is None:
             return {}
         heads = np.unique(residue_numbers(stored), return_index=True)[1]
-        return {name: values[heads] for name, values in self._per_atom.items() if name in RESIDUE_COLUMNS}
+        return {name: values for name, values in self.of_atoms(heads).items() if name in RESIDUE_COLUMNS}
 
 
-def _as_text(values: NDArray[Any]) -> NDArray[np.str_]:
+def _as_column(values: NDArray[Any], name: str) -> NDArray[Any]:
     """NumPy cannot tell the width of its variable-length strings without going through Python's."""
+    if name == "resid":
+        return values.astype(np.int64)
     return values if values.dtype.kind == "U" else np.array(values.tolist(), str)
