@@ -157,3 +157,15 @@ def test_a_store_from_a_newer_headrace_is_refused(released):
     zarr.open_group("stores/imported-cube.zarr").attrs["headrace"] = {"format": 99}
     with pytest.raises(headrace.InputError, match=r"format 99.*Upgrade"):
         headrace.run("stats", "stores/imported-cube.zarr", "out", params={"variable": "v"})
+
+
+@pytest.mark.parametrize("name", ["rows", "tiles"])
+def test_an_update_keeps_the_parts_whose_chunks_are_unchanged(released, name):
+    expected = values(headrace.Result.open(f"complete/{name}"))
+    card = headrace.Result.open(f"complete/{name}").card
+    chunks = Path(f"stores/{JOBS['right'][name][1]}.zarr", card["passes"][0]["inputs"][0]["name"], "c")
+    last = max(path for path in chunks.rglob("*") if path.is_file())
+    os.utime(last, (0, 0))
+    updated = run(name, f"complete/{name}", update=True)
+    assert 0 < updated.card["parts_resumed"] < updated.card["parts_total"]
+    assert_same(values(updated), expected)
