@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import headrace
 from support.molecules import columns, gromos, run
 from support.trajectories import superposed, tumbling, write_store
 
@@ -85,3 +86,10 @@ def test_a_frame_with_nan_is_in_no_cluster_and_has_no_projection(tmp_path, devic
     assert (np.isfinite(columns(result, "pca")["pc1"]) != is_broken).all()
     assert [each["facts"]["nan_frames"] for each in result.card["workloads"]] == [1, 1, 1]
     assert np.isnan(columns(run("pca", store, tmp_path, device, select="all"), "pca.modes")["variance"]).all()
+
+
+@pytest.mark.slow
+def test_a_sweep_times_workloads_that_need_all_frames(tmp_path):
+    store = write_store(tmp_path / "md.zarr", tumbling(3000, 8), chunk_frames=100)
+    options = {"params": {"select": "all"}, "budget": "2s", "device": "cpu", "part_size": "20KiB"}
+    assert headrace.tune(["pca", "cluster"], store, tmp_path / "sweep", **options).best["batch_size"]

@@ -15,7 +15,7 @@ from headrace.workloads.molecular.pairwise.rmsd import PairwiseAnalysis, compare
 from headrace.workloads.molecular.pairwise.rmsd_cpu import NO_CLUSTER, gromos_clusters
 from headrace.workloads.molecular.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import series_chart
-from headrace.workloads.molecular.toolkit.results import blocks_of_frames, frame_by_frame, keyed_by_frame
+from headrace.workloads.molecular.toolkit.results import frame_by_frame, keyed_by_frame
 from headrace.workloads.molecular.toolkit.system import System
 
 _FINISH_FRAME_BYTES = 64
@@ -74,11 +74,9 @@ class Cluster(PairwiseAnalysis):
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         labels = {name: np.asarray(values) for name, values in self.open(source)[0].labels().items()}
-        count = len(labels["frame"])
-        near = np.zeros((count, _words(count)), np.uint64)
-        for frames, bits in blocks_of_frames(merged["near"]):
-            near[frames] = bits
-        clusters, is_center = gromos_clusters(near)
+        if len(merged["near"][0]) != len(labels["frame"]):  # A sweep rehearses this on a sample.
+            raise ValueError("clustering needs the neighbours of all frames")
+        clusters, is_center = gromos_clusters(np.asarray(merged["near"][1])[:, 0])
         centers = np.flatnonzero(is_center)[np.argsort(clusters[is_center])]
         sizes = np.bincount(clusters[clusters != NO_CLUSTER])
         table = {"cluster": clusters[centers], "center": labels["frame"][centers], "size": sizes}

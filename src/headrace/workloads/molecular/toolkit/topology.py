@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,7 @@ from headrace.formats.trajectories.structures import (
     quiet,
     select_atoms,
 )
+from headrace.source import Source
 from headrace.workloads.molecular.toolkit.trajectory import Trajectory
 
 Selection = tuple[int, ...] | str | None
@@ -38,6 +40,9 @@ Selection = tuple[int, ...] | str | None
 # MDAnalysis makes a Python object of each text and each bond, so it gets the rest only if a selection asks.
 _ALWAYS_NEEDED = ("names", "resnames", "resids", "icodes", "resindices", "segids")
 _NEEDS_BONDS = re.compile(r"bonded|fragment|smarts")
+
+_selections: "WeakKeyDictionary[Source, dict[Hashable, Indices]]" = WeakKeyDictionary()
+"""The workloads of a job plan on one source, and most select the same atoms. Each would build its own universe."""
 
 
 class Chosen(NamedTuple):
@@ -75,8 +80,13 @@ class Topology:
                     f"{parameter}={selection!r} needs a topology, and the input has no atom names. "
                     f"Add --topology FILE, or give atom indices as in -p {parameter}=[0,4,9]."
                 )
-            self._add_what_is_named(selection)
-            return select_atoms(self._universe, selection, parameter)
+            trajectory = self.trajectory
+            known = _selections.setdefault(trajectory.source, {})
+            key = (trajectory.positions.name, trajectory.frames[0], self.path, selection)
+            if key not in known:
+                self._add_what_is_named(selection)
+                known[key] = select_atoms(self._universe, selection, parameter)
+            return known[key].copy()
         if not selection:
             raise InputError(f"{parameter}=[] selects no atoms. Give some indices, or leave it out for all.")
         if not 0 <= min(selection) <= max(selection) < count:
