@@ -109,6 +109,7 @@ def measure(name, store, folder, options):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--device", default="auto")
     parser.add_argument(
         "--folders", nargs="+", default=["/dev/shm", tempfile.gettempdir()], help="to write in"
@@ -129,7 +130,7 @@ def main(arguments=None):
                 store, band, CUBE, (1, options.chunk, options.chunk), (dates, 8, 8), reflectance, **packing
             )
         for place in options.folders:
-            for name in JOBS:
+            for name in options.jobs:
                 with tempfile.TemporaryDirectory(dir=place) as folder:
                     found = figures[name, place] = measure(name, store, Path(folder), options)
                 limits = ", ".join(

@@ -140,6 +140,8 @@ def links(coordinates: Mapping[str, Coordinate]) -> dict[str, str]:
 
 def strict_json(value: Any) -> Any:
     """Plain Python values, with text for the NaN and infinities that JSON lacks."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -148,7 +150,7 @@ def strict_json(value: Any) -> Any:
         return [strict_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    return value if isinstance(value, str | int | float) else str(value)
 
 
 def sync_names(folders: Iterable[Path], root: Path) -> None:
