@@ -16,6 +16,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -79,12 +80,8 @@ def timed(work):
 
 def time_headrace(store, params, out, options):
     """The seconds of each run, and the last result."""
-    runs = [
-        timed(
-            lambda: headrace.run("predict", store, out, params=params, device=options.device, overwrite=True)
-        )
-        for _ in range(options.repeats + 1)
-    ]
+    run = functools.partial(headrace.run, "predict", store, params=params, device=options.device)
+    runs = [timed(functools.partial(run, out / str(number))) for number in range(options.repeats + 1)]
     return [seconds for seconds, _ in runs], runs[-1][1]
 
 
@@ -102,10 +99,11 @@ def time_scikit_learn(forest, rows):
     seconds["n_jobs"], probability = timed(lambda: forest.set_params(n_jobs=-1).predict_proba(rows))
     _inherited.update(forest=forest.set_params(n_jobs=1), rows=rows)
     with multiprocessing.get_context("fork").Pool(CORES) as processes:
-        for pieces in (CORES, CORES, 4 * CORES):  # The first also starts the processes.
+        for pieces in (CORES, CORES, 4 * CORES):  # The first may wait for processes to start.
             ends = np.linspace(0, len(rows), pieces + 1).astype(int)
             work = functools.partial(processes.map, predict_piece, list(map(slice, ends, ends[1:])), 1)
-            seconds[f"processes, {pieces} pieces"], _ = timed(work)
+            name = f"processes, {pieces} pieces"
+            seconds[name] = min(timed(work)[0], seconds.get(name, math.inf))
     return seconds, probability
 
 
