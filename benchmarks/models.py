@@ -6,8 +6,8 @@ The stores are generated, compressed with zstd, and in the page cache: one block
 of a whole `headrace.run` at its defaults, in a process that has run before: it loads the model's file, reads,
 computes, and writes and syncs the result. Answers are compared before any figure is printed.
 
-scikit-learn gets its values in memory and writes nothing. It is timed on a share of the raster, in the best of
-three ways to use every core, and its time is scaled to the whole. The `DataLoader`'s processes decode chunk files
+scikit-learn gets its values in memory and writes nothing. It is timed on a share of the raster, in the better of
+`n_jobs` and a process a core, and its time is scaled to the whole. The `DataLoader`'s processes decode chunk files
 without zarr-python, its batches are pinned, and it writes nothing. It is timed for some seconds after its workers
 have started, at its best setting, and scaled too.
 """
@@ -16,7 +16,6 @@ import argparse
 import functools
 import itertools
 import json
-import math
 import multiprocessing
 import os
 import statistics
@@ -98,12 +97,10 @@ def time_scikit_learn(forest, rows):
     seconds = {}
     seconds["n_jobs"], probability = timed(lambda: forest.set_params(n_jobs=-1).predict_proba(rows))
     _inherited.update(forest=forest.set_params(n_jobs=1), rows=rows)
+    ends = np.linspace(0, len(rows), CORES + 1).astype(int)
     with multiprocessing.get_context("fork").Pool(CORES) as processes:
-        for pieces in (CORES, CORES, 4 * CORES):  # The first may wait for processes to start.
-            ends = np.linspace(0, len(rows), pieces + 1).astype(int)
-            work = functools.partial(processes.map, predict_piece, list(map(slice, ends, ends[1:])), 1)
-            name = f"processes, {pieces} pieces"
-            seconds[name] = min(timed(work)[0], seconds.get(name, math.inf))
+        work = functools.partial(processes.map, predict_piece, list(map(slice, ends, ends[1:])), 1)
+        seconds["processes"] = min(timed(work)[0] for _ in range(2))  # The first may wait for them to start.
     return seconds, probability
 
 
@@ -119,10 +116,10 @@ def forest_figures(folder, options):
         layout = {"distinct_bytes": DISTINCT_BYTES / LAYERS, "dimension_names": ("y", "x")}
         layer_bytes = write_repeated(store / names[-1], layer, 4 * pixels, (tile, tile), **layout)
 
-    share = layers[:, :, : 2 * tile]
-    peers, probability = time_scikit_learn(forest, np.ascontiguousarray(share.reshape(LAYERS, -1).T))
     params = {"model": folder / "forest.joblib", "features": names}
     seconds, result = time_headrace(store, params, folder / "range", options)
+    share = layers[:, :, : 2 * tile]
+    peers, probability = time_scikit_learn(forest, np.ascontiguousarray(share.reshape(LAYERS, -1).T))
     found = result.dataset()["probability"]
     error = max(
         float(np.abs(found[:, rows, : 2 * tile].values.reshape(2, -1).T - probability).max())

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from headrace.testing import check_workload
 from headrace.workload import tunables
 from headrace.workloads.loading import load_workload
 from headrace.workloads.models.contents import Contents
-from headrace.workloads.models.setup import sharing_states
+from headrace.workloads.models.setup import CPU, new_setup, sharing_states
 from support import ROOT, fingerprints
 from support.rasters import close, noise
 from support.workloads import write_array
@@ -89,6 +90,14 @@ def test_jobs_of_one_scope_share_a_model_and_a_later_job_loads_its_own(weigh, st
     assert len(loads(weigh)) == 1
     headrace.run(weigh, store, tmp_path / "c", device="cpu")
     assert len(loads(weigh)) == 2
+
+
+def test_a_state_that_was_unloaded_is_freed_and_loads_again(weigh):
+    setup = new_setup(weigh)
+    weights = weakref.ref(setup.state(CPU)[0])
+    setup.unload()
+    assert weights() is None
+    close(setup.state(CPU)[0], WEIGHTS)
 
 
 def test_another_model_is_another_job_but_another_tunable_value_is_not(weigh, store, tmp_path):

@@ -59,6 +59,11 @@ class Setup:
                 pytorch.take_arrays(self._states[device.label], self)
             return self._states[device.label]
 
+    def unload(self) -> None:
+        """Let go of the states. They are loaded again if they are needed."""
+        with self._lock:
+            self._states.clear()
+
     def _load(self, device: Device) -> Any:
         what = f"The setup of {self.workload.name} on {device.label}"
         with users_code(what, InputError if device.kind == "cpu" else WorkloadError), pytorch.loading(device):
