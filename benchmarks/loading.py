@@ -26,7 +26,7 @@ from benchmarks.stores import BLOCK_BYTES, KINDS, make_kind
 from headrace.devices.machine import find_machine
 from headrace.jit.background import wait_for_compilers
 from headrace.kernels import wait_for_kernels
-from headrace.units import GiB, MiB, format_bytes, parse_bytes
+from headrace.units import GiB, KiB, MiB, format_bytes, parse_bytes
 
 PEER_SETTINGS = [(16 * MiB, 16), (32 * MiB, 6), (64 * MiB, 12), (256 * MiB, 3)]
 """Batch bytes, and batches in flight."""
@@ -103,6 +103,11 @@ def measure_store(name, folder, target, device, options):
         "headrace": spread([rate for rate, _ in runs[1:]]),
         "headrace.batches": spread([time_batches(store, size_bytes, target, device) for _ in range(3)]),
     }
+    chunks, chunk_bytes = card["passes"][0]["inputs"][0]["chunks"], KINDS[name].chunk_bytes
+    if chunk_bytes < 64 * KiB:
+        grid = np.ndindex(size_bytes // block[0].nbytes // chunks[0], block.shape[1] // chunks[1])
+        files = [f"{store}/c/{row}/{column}" for row, column in grid]
+        found["only reading the files"] = spread([limits.file_rate(files) * chunk_bytes for _ in range(3)])
     for budget in options.device_memory if target.on_gpu and name == "coordinates-zstd" else ():
         runs = [time_run(store, block, size_bytes, device, out, device_memory=budget) for _ in runs]
         assert all(card["peak_device_bytes"] <= budget for _, card in runs)

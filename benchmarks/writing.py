@@ -114,6 +114,7 @@ def main(arguments=None):
     parser.add_argument(
         "--folders", nargs="+", default=["/dev/shm", tempfile.gettempdir()], help="to write in"
     )
+    parser.add_argument("--inputs", help="the folder in which the bands are made")
     parser.add_argument("--size", type=parse_bytes, default=2 * GiB, help="of each band")
     parser.add_argument("--chunk", type=int, default=1024, help="the side of a chunk, in pixels")
     parser.add_argument("--repeats", type=int, default=3)
@@ -122,7 +123,7 @@ def main(arguments=None):
     machine = find_machine(options.device)
     compile_loops()
     print(f"{machine.name}, {machine.cores} cores; generated bands of {format_bytes(options.size)}")
-    with tempfile.TemporaryDirectory() as inputs:
+    with tempfile.TemporaryDirectory(dir=options.inputs) as inputs:
         store, dates = Path(inputs, "in.zarr"), max(options.size // (2 * 64 * options.chunk**2), 1)
         packing = {"scale_factor": 1e-4, "add_offset": -0.1, "_FillValue": 0}
         for band in ("red", "nir"):

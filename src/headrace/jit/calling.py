@@ -75,7 +75,7 @@ def flatten(arguments: tuple[Any, ...]) -> tuple[Signature, list[Any]]:
 
 def c_types(signature: Signature) -> list[Any]:
     """The type of each value that `flatten` gives."""
-    types = []
+    types: list[Any] = []
     for item in signature:
         if isinstance(item, ArrayType):
             types += [ctypes.c_ssize_t] * (5 + 2 * item.ndim)

@@ -1,7 +1,9 @@
 """Calling a pass's workloads on one batch, and holding their answers to the contract."""
 
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.interface import Device, Stream
@@ -27,6 +29,8 @@ class Computer:
         constants = stream.launch(lambda: {member.name: self._uploaded(member) for member in work.members})
         stream.mark().wait()
         self._constants = constants()
+        self._first_batch = threading.Lock()
+        self._is_compiled = device.kind != "cuda"
 
     def _uploaded(self, member: Member) -> dict[str, Array]:
         xp = self._device.xp
@@ -50,9 +54,10 @@ class Computer:
 
         stream, begun = lane.stream, time.perf_counter()
         start = stream.mark()
-        assembled = stream.launch(assemble)
-        middle = stream.mark()
-        outputs = stream.launch(call_workloads)
+        with self._alone_until_compiled():
+            assembled = stream.launch(assemble)
+            middle = stream.mark()
+            outputs = stream.launch(call_workloads)
         end = stream.mark()
         end.wait()
         times = [mark.seconds() for mark in (start, middle, end)]
@@ -61,6 +66,17 @@ class Computer:
         record.held_seconds["compute"] += time.perf_counter() - begun
         assembled()  # A failure to assemble comes before whatever it caused.
         return outputs()
+
+    @contextmanager
+    def _alone_until_compiled(self) -> Iterator[None]:
+        """Lanes that met a new CuPy operation together would each compile it, and slow one another down."""
+        if not self._is_compiled:
+            with self._first_batch:
+                if not self._is_compiled:
+                    yield
+                    self._is_compiled = True
+                    return
+        yield
 
 
 def describe(region: Mapping[str, slice]) -> str:

@@ -98,7 +98,7 @@ class Channel:
         landed = self._own_slab()[: array.nbytes]
         self.stream.download(landed, array, 0)
         self.stream.mark().wait()
-        return landed.view(array.dtype).reshape(array.shape)
+        return np.ndarray(array.shape, array.dtype, landed)
 
     def _own_slab(self) -> Slab:
         if self._slab is None:

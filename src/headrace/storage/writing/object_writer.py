@@ -100,7 +100,7 @@ class ObjectWriter:
 
 def _write_all(descriptor: int, content: Iterable[Buffer]) -> int:
     """Gives the bytes written. The system may take fewer than it is offered."""
-    waiting, size_bytes = deque(map(memoryview, content)), 0
+    waiting, size_bytes = deque(memoryview(piece) for piece in content), 0
     while waiting:
         written = os.writev(descriptor, list(itertools.islice(waiting, _MOST_BUFFERS)))
         size_bytes += written
