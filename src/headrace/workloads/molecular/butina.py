@@ -30,7 +30,7 @@ from headrace.workloads.molecular.fingerprints.similar import (
     query_constants,
     similar_pairs,
 )
-from headrace.workloads.molecular.room import DISK_COPIES
+from headrace.workloads.molecular.results.room import DISK_COPIES
 
 _MOST_LIBRARY_BYTES = 4 * GiB
 _PAIR_BYTES = 8

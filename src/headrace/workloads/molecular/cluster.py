@@ -13,9 +13,9 @@ from headrace.source import Source
 from headrace.workload import Batch, Finished, Plan, Room
 from headrace.workloads.molecular.pairwise.rmsd import PairwiseAnalysis, compare_on_cpu, compare_on_gpu
 from headrace.workloads.molecular.pairwise.rmsd_cpu import NO_CLUSTER, gromos_clusters
-from headrace.workloads.molecular.room import DISK_COPIES
+from headrace.workloads.molecular.results.kept import frame_by_frame, keyed_by_frame
+from headrace.workloads.molecular.results.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import series_chart
-from headrace.workloads.molecular.toolkit.results import frame_by_frame, keyed_by_frame
 from headrace.workloads.molecular.toolkit.system import System
 
 _FINISH_FRAME_BYTES = 64

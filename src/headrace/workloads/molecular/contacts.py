@@ -11,16 +11,19 @@ from pydantic import Field
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.structures import Indices
+from headrace.kernels import CudaSource
 from headrace.outputs import Partial, Rows
 from headrace.source import Source
 from headrace.workload import Array, Batch, Columns, Finished, Plan
+from headrace.workloads.molecular.results.occupancy import Load, PairAnalysis, launch_over
 from headrace.workloads.molecular.toolkit.cells import most_neighbours
 from headrace.workloads.molecular.toolkit.chemistry import VIRTUAL, Chemistry
 from headrace.workloads.molecular.toolkit.frames import Frames
-from headrace.workloads.molecular.toolkit.occupancy import Load, PairAnalysis
 from headrace.workloads.molecular.toolkit.reference import find_reference
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Chosen
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 
 # Best, Hummer and Eaton (2013).
 _NATIVE_SEPARATION = 4
@@ -30,7 +33,6 @@ _STRETCH = 1.8
 _HEAVY_SHARE = 0.3  # of the atoms around one, without those of its own and the next residues
 _ATOM_PAIRS_PER_CONTACT = 4
 _POLYMER_PARTNERS = 200  # the residues of a polymer that one of its residues meets in a long run
-_BOTH_GROUPS = 2
 
 
 class Contacts(PairAnalysis):
@@ -79,14 +81,13 @@ class Contacts(PairAnalysis):
         system.space.check_cutoff(self.cutoff, "cutoff")
         atoms = np.union1d(a, b)
         native = self._native_contacts(system, groups, ranks)
-        memberships = np.zeros(residues.max() + 1, np.int8)
-        for group in (a, b):
-            memberships[np.unique(residues[group])] += 1
+        numbers = np.arange(residues.max() + 1)
+        in_both = np.isin(numbers, residues[a]) & np.isin(numbers, residues[b])
         return system.plan(
             {**self._outputs(), "q": Rows()},
             constants=groups
             | native
-            | {"atoms": atoms, "ranks": ranks, "residues": residues, "memberships": memberships},
+            | {"atoms": atoms, "ranks": ranks, "residues": residues, "in_both": in_both},
             atoms=atoms,
             y_title="Residue pairs in contact",
             attrs={
@@ -146,37 +147,44 @@ class Contacts(PairAnalysis):
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         frames = Frames.of(batch)
-        outputs = self._count(batch, frames)
-        q = batch.xp.concatenate(
-            [_native_fraction(some, batch.constants) for some in self._slices(batch, frames)]
-        )
-        return outputs | {"q": batch.xp.where(outputs["count"] < 0, np.nan, q)}
+        outputs, finite = self._count(batch, frames)
+        q = np.concatenate([_native_fraction(some, batch.constants) for some in self._slices(batch, frames)])
+        return outputs | {"q": np.where(finite, q, np.nan)}
 
-    def _find(
-        self, frames: Frames, constants: Mapping[str, Array], most: int
-    ) -> Iterator[tuple[Array, Array]]:
-        a, b, residues, memberships = (
-            constants["a"],
-            constants.get("b"),
-            constants["residues"],
-            constants["memberships"],
-        )
+    def kernel(self, batch: Batch) -> Mapping[str, Any]:
+        frames = Frames.of(batch)
+        (outputs, finite), q = self._count(batch, frames), batch.xp.empty(len(frames))
+        native = [batch.constants[f"native_{name}"] for name in ("a", "b", "lengths")]
+        shape = (_STEEPNESS_PER_ANGSTROM, _STRETCH)
+        frames.launch(CUDA, "native_fraction", len(frames), finite, *native, len(native[0]), *shape, q)
+        return outputs | {"q": q}
+
+    def _events(self, frames: Frames, constants: Mapping[str, Array], most: int) -> Iterator[Array]:
+        """Two residues that are both in both groups are one pair, whichever way round they are found."""
+        a, b = constants["a"], constants.get("b", constants["a"])
+        residues, in_both, ranks = constants["residues"], constants["in_both"], constants["ranks"]
         near = frames.neighbours(
-            self.cutoff, a, b, apart=self.min_separation, ranks=constants["ranks"], most=most
+            self.cutoff, a, constants.get("b"), apart=self.min_separation, ranks=ranks, most=most
         )
-        first, second = residues[a][near.first], residues[a if b is None else b][near.second]
-        # Two residues that are both in both groups are one pair, whichever way round they are found.
-        swaps = (
-            (first > second) & (memberships[first] == _BOTH_GROUPS) & (memberships[second] == _BOTH_GROUPS)
-        )
-        first, second = frames.xp.where(swaps, second, first), frames.xp.where(swaps, first, second)
-        yield near.frames, first.astype(np.int64) * len(memberships) + second
+        if frames.xp is np:
+            first, second = (
+                residues[a[near.first]].astype(np.int64),
+                residues[b[near.second]].astype(np.int64),
+            )
+            swaps = (first > second) & in_both[first] & in_both[second]
+            keys = np.where(swaps, second * len(in_both) + first, first * len(in_both) + second)
+            yield keys * len(frames) + near.frames
+        else:
+            events = frames.xp.empty(len(near.frames), np.int64)
+            arguments = (*near, len(events), len(frames), a, b, residues, in_both, len(in_both), events)
+            launch_over(CUDA, "mark_contacts", len(events), *arguments)
+            yield events
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         system = System(self, source)
 
         def describe(keys: NDArray[np.int64]) -> Columns:
-            a, b = np.divmod(keys, len(plan.constants["memberships"]))
+            a, b = np.divmod(keys, len(plan.constants["in_both"]))
             names = system.names.of_residues(a, "{}_a") | system.names.of_residues(b, "{}_b")
             return {"residue_a": a, "residue_b": b, **names}
 
@@ -185,9 +193,9 @@ class Contacts(PairAnalysis):
 
 
 def _native_fraction(frames: Frames, constants: Mapping[str, Array]) -> Array:
-    xp, lengths = frames.xp, constants["native_lengths"]
+    lengths = constants["native_lengths"]
     if not len(lengths):
-        return xp.full(len(frames), np.nan)
+        return np.full(len(frames), np.nan)
     excess = frames.distances(constants["native_a"], constants["native_b"]) - _STRETCH * lengths
     # This is the logistic function, in a form that cannot overflow.
-    return 0.5 - 0.5 * xp.tanh(0.5 * _STEEPNESS_PER_ANGSTROM * excess).mean(axis=1)
+    return 0.5 - 0.5 * np.tanh(0.5 * _STEEPNESS_PER_ANGSTROM * excess).mean(axis=1)

@@ -13,16 +13,17 @@ from headrace.outputs import Partial, Sum
 from headrace.source import Source
 from headrace.units import MiB
 from headrace.workload import Batch, BlockTable, Columns, Finished, Plan, Room
-from headrace.workloads.molecular.room import DISK_COPIES
-from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis
-from headrace.workloads.molecular.toolkit.chemistry import NONE, Chemistry
-from headrace.workloads.molecular.toolkit.frames import Frames
-from headrace.workloads.molecular.toolkit.results import (
+from headrace.workloads.molecular.results.kept import (
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
     keyed_by_frame,
 )
+from headrace.workloads.molecular.results.room import DISK_COPIES
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis
+from headrace.workloads.molecular.toolkit.chemistry import NONE, Chemistry
+from headrace.workloads.molecular.toolkit.finite import finite_rows
+from headrace.workloads.molecular.toolkit.frames import Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
 
@@ -95,8 +96,7 @@ class Dihedrals(TrajectoryAnalysis):
             (len(frames), len(batch.constants["residues"]) * len(self.kinds)), np.nan, np.float32
         )
         angles[:, batch.constants["places"]] = measured.astype(np.float32)
-        nan_count = xp.isnan(measured).any(axis=1).sum(keepdims=True)
-        return {"angles": keyed_by_frame(batch, angles), "nan_frames": nan_count}
+        return {"angles": keyed_by_frame(batch, angles), "nan_frames": finite_rows(measured, xp)[1]}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         system, residues = System(self, source), plan.constants["residues"].astype(np.int64)

@@ -13,6 +13,7 @@ from headrace.source import Source
 from headrace.workload import Array, Batch, Plan
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, with_split_frames
 from headrace.workloads.molecular.toolkit.cells import LISTED_ATOM_BYTES
+from headrace.workloads.molecular.toolkit.finite import finite_rows
 from headrace.workloads.molecular.toolkit.frames import Frames
 from headrace.workloads.molecular.toolkit.system import System
 
@@ -84,7 +85,7 @@ class Distances(TrajectoryAnalysis):
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         frames, xp = Frames.of(batch), batch.xp
         columns = {name: self._distances(frames, batch, 2 * place) for place, name in enumerate(self.pairs)}
-        nan_count = xp.isnan(sum(columns.values())).sum(keepdims=True)
+        nan_count = finite_rows(sum(columns.values()), xp)[1]
         return columns | {"nan_frames": with_split_frames(nan_count, batch.context.splits, batch)}
 
     def _distances(self, frames: Frames, batch: Batch, first: int) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,15 +11,18 @@ from pydantic import Field
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.structures import Indices
+from headrace.kernels import CudaSource
 from headrace.outputs import Partial
 from headrace.source import Source
 from headrace.workload import Array, Batch, Columns, Finished, Plan
+from headrace.workloads.molecular.results.occupancy import Load, PairAnalysis
 from headrace.workloads.molecular.toolkit.cells import most_neighbours
 from headrace.workloads.molecular.toolkit.chemistry import BETTER_TOPOLOGY, NONE, Chemistry
-from headrace.workloads.molecular.toolkit.frames import Frames
-from headrace.workloads.molecular.toolkit.occupancy import Load, PairAnalysis
+from headrace.workloads.molecular.toolkit.frames import BLOCK_THREADS, Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 
 _PRESETS = {"mdanalysis": (3.0, 150.0), "gromacs": (3.5, 30.0)}
 _POLAR = ("N", "O")
@@ -81,7 +85,8 @@ class Hbonds(PairAnalysis):
             hydrogens = np.flatnonzero(np.isin(donor_of, giving)).astype(np.int32)
             facing = np.intersect1d(acceptors, taking).astype(np.int32)
             if len(hydrogens) and len(facing):
-                constants |= {f"hydrogens {way}": hydrogens, f"acceptors {way}": facing}
+                roles = {"donors": donor_of[hydrogens], "hydrogens": hydrogens, "acceptors": facing}
+                constants |= {f"{role} {way}": atoms for role, atoms in roles.items()}
                 load += _load(chemistry, donor_of[hydrogens], facing, distance)
         if len(constants) == 1:
             raise InputError(
@@ -90,7 +95,7 @@ class Hbonds(PairAnalysis):
                 "acceptor. Check select, select_b, donors and acceptors."
             )
         listed = [atoms for name, atoms in constants.items() if name != "donor_of"]
-        atoms = np.unique(np.concatenate([*listed, donor_of[donor_of != NONE]]))
+        atoms = np.unique(np.concatenate(listed))
         rule = "H-donor-acceptor at most" if self.preset == "gromacs" else "donor-H-acceptor over"
         return system.plan(
             self._outputs(),
@@ -108,23 +113,37 @@ class Hbonds(PairAnalysis):
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
-        return self._count(batch, Frames.of(batch))
+        return self._count(batch, Frames.of(batch))[0]
 
-    def _find(
-        self, frames: Frames, constants: Mapping[str, Array], most: int
-    ) -> Iterator[tuple[Array, Array]]:
-        (distance, limit), donor_of = self._limits, constants["donor_of"]
-        for way in (way for way in (0, 1) if f"hydrogens {way}" in constants):
-            hydrogens, acceptors = constants[f"hydrogens {way}"], constants[f"acceptors {way}"]
-            donors = donor_of[hydrogens]
+    def _events(self, frames: Frames, constants: Mapping[str, Array], most: int) -> Iterator[Array]:
+        (distance, limit), is_at_donor = self._limits, self.preset == "gromacs"
+        for way in (way for way in (0, 1) if f"donors {way}" in constants):
+            donors, hydrogens, acceptors = (
+                constants[f"{role} {way}"] for role in ("donors", "hydrogens", "acceptors")
+            )
             near = frames.neighbours(float(np.nextafter(distance, np.inf)), donors, acceptors, most=most)
+            if frames.xp is not np:
+                events = frames.xp.empty(len(near.frames), np.int64)
+                arguments = (
+                    *near,
+                    len(events),
+                    donors,
+                    hydrogens,
+                    acceptors,
+                    int(is_at_donor),
+                    float(limit),
+                    events,
+                )
+                frames.launch(CUDA, "mark_bonds", -(-len(events) // BLOCK_THREADS), *arguments)
+                yield events
+                continue
             donor, hydrogen, acceptor = donors[near.first], hydrogens[near.first], acceptors[near.second]
-            if self.preset == "gromacs":
+            if is_at_donor:
                 is_bond = frames.angles(hydrogen, donor, acceptor, near.frames) <= limit
             else:
                 is_bond = frames.angles(donor, hydrogen, acceptor, near.frames) > limit
-            bonds = frames.xp.flatnonzero(is_bond & (acceptor != hydrogen))
-            yield near.frames[bonds], hydrogen[bonds].astype(np.int64) * len(donor_of) + acceptor[bonds]
+            keys = hydrogen.astype(np.int64) * len(constants["donor_of"]) + acceptor
+            yield (keys * len(frames) + near.frames)[is_bond & (acceptor != hydrogen)]
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         system, donor_of = System(self, source), plan.constants["donor_of"]
@@ -153,10 +172,12 @@ def _donor_of_each_hydrogen(
     around = np.union1d(chosen, bonds[np.isin(bonds, chosen).any(axis=1)])
     if residues is not None:
         around = np.union1d(around, np.flatnonzero(np.isin(residues, residues[donors])))
-    hydrogens = around[system.elements(around) == "H"]
-    if not len(hydrogens):
+    nearby = system.chemistry(around)
+    hydrogens = around[nearby.elements(around) == "H"]
+    if not len(hydrogens) or (nearby.in_polymer(donors).any() and not nearby.in_polymer(hydrogens).any()):
+        lacking = "protein or nucleic acid has" if len(hydrogens) else "molecules have"
         raise InputError(
-            "hbonds needs hydrogens, and the selected molecules have none. Give a trajectory and a --topology "
+            f"hbonds needs hydrogens, and the selected {lacking} none. Give a trajectory and a --topology "
             "that include them."
         )
     loose = hydrogens[~np.isin(hydrogens, bonds)]

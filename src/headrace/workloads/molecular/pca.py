@@ -18,16 +18,17 @@ from headrace.formats.trajectories.periodic import Floats
 from headrace.outputs import Partial, Sum
 from headrace.source import Source
 from headrace.workload import Batch, BlockTable, Columns, Finished, Plan, Room
-from headrace.workloads.molecular.room import DISK_COPIES
-from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage, nan_frames, with_split_frames
-from headrace.workloads.molecular.toolkit.frames import Frames
-from headrace.workloads.molecular.toolkit.results import (
+from headrace.workloads.molecular.results.kept import (
     BLOCK_BYTES,
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
     keyed_by_frame,
 )
+from headrace.workloads.molecular.results.room import DISK_COPIES
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage, nan_frames, with_split_frames
+from headrace.workloads.molecular.toolkit.finite import finite_rows
+from headrace.workloads.molecular.toolkit.frames import Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Chosen, Selection
 
@@ -102,8 +103,7 @@ class Pca(TrajectoryAverage):
         steps = steps.astype(np.float32).reshape(
             len(steps), -1
         )  # They are short, so they lose no digits that matter.
-        nan_count = (~batch.xp.isfinite(steps).all(axis=1)).sum(keepdims=True)
-        nan_count = with_split_frames(nan_count, batch.context.splits, batch)
+        nan_count = with_split_frames(finite_rows(steps, batch.xp)[1], batch.context.splits, batch)
         return {"steps": keyed_by_frame(batch, steps), "nan_frames": nan_count}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:

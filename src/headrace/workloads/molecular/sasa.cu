@@ -131,3 +131,31 @@ extern "C" __global__ void add_areas(
     for (i64 atom = starts[residue]; atom < end; ++atom) area += exposed[frame * atoms + atom] * point_areas[atom];
     areas[thread] = area;
 }
+
+// A warp adds up the residues of one frame.
+extern "C" __global__ void add_residues(const double* areas, i64 frames, i64 residues, const bool* finite, double* totals) {
+    const i64 frame = thread_number() / 32;
+    if (frame >= frames) return;
+    double total = 0;
+    for (i64 residue = threadIdx.x % 32; residue < residues; residue += 32) total += areas[frame * residues + residue];
+    for (int gap = 16; gap > 0; gap /= 2) total += __shfl_xor_sync(WHOLE_WARP, total, gap);
+    if (threadIdx.x % 32 == 0) totals[frame] = finite[frame] ? total : nan("");
+}
+
+// A block takes one residue through the finite frames: their number, its mean, and its squared distances from that.
+extern "C" __global__ void residue_moments(
+    const double* areas, i64 frames, i64 residues, const bool* finite, i64* count, double* means, double* squares) {
+    double used = 0, sum = 0, square_sum = 0;
+    for (i64 frame = threadIdx.x; frame < frames; frame += blockDim.x) {
+        if (finite[frame]) used += 1, sum += areas[frame * residues + blockIdx.x];
+    }
+    used = sum_over_block(used);
+    const double mean = sum_over_block(sum) / fmax(used, 1.0);
+    for (i64 frame = threadIdx.x; frame < frames; frame += blockDim.x) {
+        const double gap = areas[frame * residues + blockIdx.x] - mean;
+        if (finite[frame]) square_sum += gap * gap;
+    }
+    square_sum = sum_over_block(square_sum);
+    if (threadIdx.x == 0) means[blockIdx.x] = mean, squares[blockIdx.x] = square_sum;
+    if (thread_number() == 0) *count = used;
+}

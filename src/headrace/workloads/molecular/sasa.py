@@ -30,6 +30,7 @@ from headrace.workloads.molecular.toolkit.cells import (
     most_neighbours,
 )
 from headrace.workloads.molecular.toolkit.chemistry import VIRTUAL
+from headrace.workloads.molecular.toolkit.finite import finite_rows
 from headrace.workloads.molecular.toolkit.frames import Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
@@ -138,18 +139,32 @@ class Sasa(TrajectoryAverage):
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         frames, constants = Frames.of(batch), batch.constants
-        finite = frames.finite(constants["atoms"])
-        areas = np.zeros((len(frames), len(constants["starts"])))
+        finite, nan_count = finite_rows(frames.centres(constants["atoms"]), np)
+        areas = np.full((len(frames), len(constants["starts"])), np.nan)
         for number, frame in enumerate(frames.split(1)):
             if finite[number]:
                 exposed = _exposed_points(frame, constants)
                 areas[number] = np.add.reduceat(exposed * constants["point_areas"], constants["starts"])
-        return _summary(areas, finite, np)
+        count = finite.sum(keepdims=True)
+        means = areas[finite].sum(axis=0) / np.maximum(count, 1)
+        moments = (count, means, np.square(areas[finite] - means).sum(axis=0))
+        return {"sasa": areas.sum(axis=1), "residues": moments, "nan_frames": nan_count}
 
     def kernel(self, batch: Batch) -> Mapping[str, Any]:
         frames, xp, atoms = Frames.of(batch), batch.xp, batch.constants["atoms"]
-        areas = [_launch(some, batch.constants) for some in frames.split(max(1, _LAUNCH_ATOMS // len(atoms)))]
-        return _summary(xp.concatenate(areas), frames.finite(atoms), xp)
+        finite, nan_count = finite_rows(frames.centres(atoms), xp)
+        residues, length = len(batch.constants["starts"]), max(1, _LAUNCH_ATOMS // len(atoms))
+        areas, totals = xp.empty((len(frames), residues)), xp.empty(len(frames))
+        for turn, some in enumerate(frames.split(length)):
+            _launch(some, batch.constants, areas[turn * length : (turn + 1) * length])
+        moments, arguments = (
+            (xp.empty(1, np.int64), xp.empty(residues), xp.empty(residues)),
+            (areas, *areas.shape, finite),
+        )
+        real = c_type(frames.arguments[0].dtype)
+        CUDA.launch("add_residues", -(-32 * len(frames) // THREADS), THREADS, (*arguments, totals), REAL=real)
+        CUDA.launch("residue_moments", residues, THREADS, (*arguments, *moments), REAL=real)
+        return {"sasa": totals, "residues": moments, "nan_frames": nan_count}
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
         system, residues = System(self, source), plan.constants["residues"].astype(np.int64)
@@ -159,17 +174,6 @@ class Sasa(TrajectoryAverage):
         means = "leave them out" if self.skip_nan else "are NaN; -p skip_nan=true leaves them out"
         finished = self.finished({}, merged, f"Their sasa is NaN. The residues' means {means}.")
         return replace(finished, tables={"residues": table})
-
-
-def _summary(areas: Array, finite: Array, xp: Any) -> dict[str, Any]:
-    """`areas` is (frames, residues), and finite everywhere."""
-    count, counts = finite.sum(keepdims=True), finite[:, None]
-    mean = (areas * counts).sum(axis=0) / xp.maximum(count, 1)
-    return {
-        "sasa": xp.where(finite, areas.sum(axis=1), np.nan),
-        "residues": (count, mean, (xp.square(areas - mean) * counts).sum(axis=0)),
-        "nan_frames": len(areas) - count,
-    }
 
 
 def _exposed_points(frame: Frames, constants: Mapping[str, Array]) -> Indices:
@@ -194,19 +198,18 @@ def _exposed_points(frame: Frames, constants: Mapping[str, Array]) -> Indices:
     return exposed
 
 
-def _launch(frames: Frames, constants: Mapping[str, Array]) -> Array:
+def _launch(frames: Frames, constants: Mapping[str, Array], areas: Array) -> None:
     (cutoff, patch), atoms, starts, xp = frames.context, constants["atoms"], constants["starts"], frames.xp
     cells, real = (
         list_on_gpu(frames.arguments, frames.space, cutoff, atoms),
         c_type(frames.arguments[0].dtype),
     )
-    exposed, areas = xp.empty((len(frames), len(atoms)), np.int32), xp.empty((len(frames), len(starts)))
+    exposed = xp.empty((len(frames), len(atoms)), np.int32)
     sphere = (constants["points"], constants["axes"], len(constants["axes"]), *patch)
     arguments = (*frames.arguments, *cells, atoms, constants["radii"], len(atoms), *sphere, exposed)
     CUDA.launch("count_exposed", -(-32 * exposed.size // THREADS), THREADS, arguments, REAL=real)
     arguments = (exposed, *exposed.shape, constants["point_areas"], starts, len(starts), areas)
     CUDA.launch("add_areas", -(-areas.size // THREADS), THREADS, arguments, REAL=real)
-    return areas
 
 
 def sphere_points(count: int) -> NDArray[np.float32]:

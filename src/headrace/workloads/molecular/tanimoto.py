@@ -23,7 +23,7 @@ from headrace.workloads.molecular.fingerprints.similar import (
     query_constants,
     similar_pairs,
 )
-from headrace.workloads.molecular.room import DISK_COPIES
+from headrace.workloads.molecular.results.room import DISK_COPIES
 
 _HIT_BYTES = 16
 _SORTED_HIT_BYTES = 96  # All hits of one query are ranked at once.

@@ -15,7 +15,7 @@ from headrace.units import MiB
 from headrace.workload import Array, Batch, Room
 from headrace.workloads.molecular.fingerprints.search_cpu import bit_counts_for, find_similar
 from headrace.workloads.molecular.fingerprints.sets import QUAD_BYTES, Stored, padded
-from headrace.workloads.molecular.room import lacking
+from headrace.workloads.molecular.results.room import lacking
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 

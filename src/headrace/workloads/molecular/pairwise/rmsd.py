@@ -19,15 +19,16 @@ from headrace.source import Source
 from headrace.units import MiB
 from headrace.workload import Array, Batch, Finished, Plan, Room
 from headrace.workloads.molecular.pairwise.rmsd_cpu import deviations
-from headrace.workloads.molecular.room import DISK_COPIES
-from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, with_split_frames
-from headrace.workloads.molecular.toolkit.results import (
+from headrace.workloads.molecular.results.kept import (
     BLOCK_BYTES,
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
     keyed_by_frame,
 )
+from headrace.workloads.molecular.results.room import DISK_COPIES
+from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, with_split_frames
+from headrace.workloads.molecular.toolkit.finite import finite_rows
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
 
@@ -77,7 +78,7 @@ class PairwiseAnalysis(TrajectoryAnalysis):
         return {}
 
     def _nan_frames(self, batch: Batch) -> Array:
-        return batch.xp.isnan(batch.constants["squares"][batch.region["frame"]]).sum(keepdims=True)
+        return finite_rows(batch.constants["squares"][batch.region["frame"]], batch.xp)[1]
 
 
 class KeptFrames(TrajectoryAnalysis):

@@ -6,9 +6,6 @@
 #define MEASURE 2
 #endif
 
-constexpr int BLOCK_THREADS = 256;
-constexpr double DEGREES = 57.29577951308232;
-
 // A thread takes one tuple of atoms in one frame: that of `chosen_frames`, or without those every frame in turn.
 extern "C" __global__ void measure(
     FRAMES_PARAMETERS, const int* chosen_frames, const int* a, const int* b, const int* c, const int* d, i64 tuples,
@@ -27,35 +24,25 @@ extern "C" __global__ void measure(
     const Vector ab = step(a, b);
     out[thread] = sqrt(dot(ab, ab));
 #elif MEASURE == 3
-    const Vector ba = step(b, a), bc = step(b, c), normal = cross(ba, bc);
-    out[thread] = DEGREES * atan2(sqrt(dot(normal, normal)), dot(ba, bc));
+    out[thread] = degrees_between(step(b, a), step(b, c));
 #else
     const Vector ab = step(a, b), bc = step(b, c), far_normal = cross(bc, step(c, d));
     out[thread] = DEGREES * atan2(sqrt(dot(bc, bc)) * dot(ab, far_normal), dot(cross(ab, bc), far_normal));
 #endif
 }
 
-// Every thread gets the result. The order is fixed, so a frame gives the same bits in any batch.
-template <class Combine>
-__device__ double over_block(double value, Combine combine) {
-    __shared__ double of_warps[BLOCK_THREADS / 32];
-    for (int gap = 16; gap > 0; gap /= 2) value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, gap));
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
-    __syncthreads();
-    value = of_warps[0];
-    for (int warp = 1; warp < BLOCK_THREADS / 32; ++warp) value = combine(value, of_warps[warp]);
-    return value;
-}
-
-// A block takes a frame.
-extern "C" __global__ void weighted_sums(FRAMES_PARAMETERS, const int* atoms, const double* weights, i64 count, Vector* out) {
+// A block takes a frame. Without weights, all are 1.
+extern "C" __global__ void find_centres(FRAMES_PARAMETERS, const int* atoms, const double* weights, i64 count, Vector* out) {
     const Frames frames = {FRAMES_ARGUMENTS};
     Vector sum = {};
-    for (i64 i = threadIdx.x; i < count; i += BLOCK_THREADS) sum = sum + weights[i] * frames.position(blockIdx.x, atoms[i]);
-    const auto add = [](double a, double b) { return a + b; };
-    sum = {over_block(sum.x, add), over_block(sum.y, add), over_block(sum.z, add)};
-    if (threadIdx.x == 0) out[blockIdx.x] = sum;
+    double total = 0;
+    for (i64 i = threadIdx.x; i < count; i += blockDim.x) {
+        const double weight = weights ? weights[i] : 1;
+        sum = sum + weight * frames.position(blockIdx.x, atoms[i]), total += weight;
+    }
+    sum = {sum_over_block(sum.x), sum_over_block(sum.y), sum_over_block(sum.z)};
+    total = sum_over_block(total);
+    if (threadIdx.x == 0) out[blockIdx.x] = {sum.x / total, sum.y / total, sum.z / total};
 }
 
 // A block tries every pair of a frame whose least distance is still infinite.
@@ -65,7 +52,7 @@ extern "C" __global__ void least_distances(
     const Frames frames = {FRAMES_ARGUMENTS};
     const Lattice lattice = frames.lattice(blockIdx.x);
     double best = 1e300;
-    for (i64 pair = threadIdx.x; pair < count_a * count_b; pair += BLOCK_THREADS) {
+    for (i64 pair = threadIdx.x; pair < count_a * count_b; pair += blockDim.x) {
         const Vector from = frames.position(blockIdx.x, a[pair / count_b]);
         const Vector step = lattice.shortest(frames.position(blockIdx.x, b[pair % count_b]) - from, best);
         best = fmin(best, dot(step, step));

@@ -9,6 +9,7 @@
 typedef long long i64;
 
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
+constexpr double DEGREES = 57.29577951308232;
 constexpr double FARTHEST_WIDTHS = 4000;  // only a position that has lost all its digits is this far off
 
 // A box with its reciprocal vectors, each of which is 1 / width long. Without a box all are zero.
@@ -75,3 +76,25 @@ struct Frames {
 #define FRAMES_ARGUMENTS positions, frame_count, stored_atoms, angstroms, boxes
 
 __device__ i64 thread_number() { return blockIdx.x * (i64)blockDim.x + threadIdx.x; }
+
+__device__ double degrees_between(Vector a, Vector b) {
+    const Vector normal = cross(a, b);
+    return DEGREES * atan2(sqrt(dot(normal, normal)), dot(a, b));
+}
+
+// Every thread gets the result. The order is fixed, so a frame gives the same bits in any batch.
+template <class Combine>
+__device__ double over_block(double value, Combine combine) {
+    __shared__ double of_warps[32];
+    for (int gap = 16; gap > 0; gap /= 2) value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, gap));
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warps[0];
+    for (int warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warps[warp]);
+    return value;
+}
+
+__device__ double sum_over_block(double value) {
+    return over_block(value, [](double a, double b) { return a + b; });
+}

@@ -16,6 +16,7 @@ from headrace.kernels import CudaSource, c_type
 from headrace.workload import Array, Batch
 from headrace.workloads.molecular.cpu import frames as loops
 from headrace.workloads.molecular.toolkit.cells import MOST_PAIRS, NO_ARRAY, Pairs, Search, Space
+from headrace.workloads.molecular.toolkit.finite import finite_rows
 from headrace.workloads.molecular.toolkit.splits import Splits
 from headrace.workloads.molecular.toolkit.superposition import Poses, Superposition
 
@@ -23,7 +24,7 @@ CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 BOXES = "boxes"
 """The constant that holds each frame's box."""
 
-_THREADS = 256
+BLOCK_THREADS = 256
 _FEW_PAIRS = 100_000
 _TOUCHING_ANGSTROMS = 4.5
 
@@ -135,19 +136,28 @@ class Frames:
     def centres(self, atoms: ArrayLike, weights: ArrayLike | None = None) -> Array:
         """The atoms' weighted mean, (frames, 3). They are taken as they lie, so plan with them `whole`."""
         chosen, xp = self._atoms(atoms), self.xp
-        shares = xp.ones(len(chosen)) if weights is None else self._array(weights, np.float64)
-        if len(shares) != len(chosen):
+        shares = None if weights is None else self._array(weights, np.float64)
+        if shares is not None and len(shares) != len(chosen):
             raise ValueError(f"there are {len(shares)} weights for {len(chosen)} atoms")
-        sums = xp.empty((len(self), 3))
+        centres = xp.empty((len(self), 3))
         if xp is np:
-            loops.weighted_sums(self._stored, self._setting.angstroms, chosen, shares, sums)
-        else:
-            self._launch("weighted_sums", len(self), chosen, shares, len(chosen), sums)
-        return sums / shares.sum()
+            shares = np.ones(len(chosen)) if shares is None else shares
+            loops.weighted_sums(self._stored, self._setting.angstroms, chosen, shares, centres)
+            return centres / shares.sum()
+        self.launch(
+            CUDA,
+            "find_centres",
+            len(self),
+            chosen,
+            NO_ARRAY if shares is None else shares,
+            len(chosen),
+            centres,
+        )
+        return centres
 
     def finite(self, atoms: ArrayLike) -> Array:
         """For each frame, whether none of these atoms is NaN or infinite."""
-        return self.xp.isfinite(self.centres(atoms)).all(axis=1)
+        return finite_rows(self.centres(atoms), self.xp)[0]
 
     def steps(self, a: ArrayLike, b: ArrayLike, frames: ArrayLike | None = None) -> Array:
         """The vector from each atom of `a` to its partner in `b`: (frames, pairs, 3).
@@ -226,7 +236,7 @@ class Frames:
         if xp is np:
             loops.least_distances(self._stored, self._setting.angstroms, self._boxes, first, second, least)
         else:
-            self._launch("least_distances", len(self), first, len(first), second, len(second), least)
+            self.launch(CUDA, "least_distances", len(self), first, len(first), second, len(second), least)
         return least
 
     def rmsd(self) -> Array:
@@ -244,8 +254,8 @@ class Frames:
                 centred = self.positions(chosen) - self._setting.angstroms * poses.centres[:, None]
                 return centred @ poses.rotations
         moved = self.xp.empty((len(self), len(chosen), 3))
-        blocks = -(-len(self) * len(chosen) // _THREADS)
-        self._launch("move_atoms", blocks, chosen, len(chosen), poses.centres, poses.rotations, moved)
+        blocks = -(-len(self) * len(chosen) // BLOCK_THREADS)
+        self.launch(CUDA, "move_atoms", blocks, chosen, len(chosen), poses.centres, poses.rotations, moved)
         return moved
 
     def _poses(self) -> Poses:
@@ -269,12 +279,13 @@ class Frames:
             return out
         total, unused = out.size // (3 if kind == loops.STEPS else 1), [NO_ARRAY] * (4 - len(atoms))
         arguments = (NO_ARRAY if chosen is None else chosen, *atoms, *unused, count, total, out)
-        self._launch("measure", -(-total // _THREADS), *arguments, MEASURE=kind)
+        self.launch(CUDA, "measure", -(-total // BLOCK_THREADS), *arguments, MEASURE=kind)
         return out
 
-    def _launch(self, name: str, blocks: int, *arguments: Any, **macros: int) -> None:
+    def launch(self, source: CudaSource, name: str, blocks: int, *arguments: Any, **macros: int) -> None:
+        """Queue a kernel that begins with FRAMES_PARAMETERS, in blocks of `BLOCK_THREADS`."""
         real = c_type(self._stored.dtype)
-        CUDA.launch(name, blocks, _THREADS, (*self.arguments, *arguments), 0, REAL=real, **macros)
+        source.launch(name, blocks, BLOCK_THREADS, (*self.arguments, *arguments), 0, REAL=real, **macros)
 
     def _array(self, values: ArrayLike, dtype: DTypeLike) -> Array:
         array = self.xp.asarray(values, dtype, order="C")

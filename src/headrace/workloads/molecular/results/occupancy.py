@@ -3,21 +3,26 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.kernels import CudaSource
 from headrace.outputs import ByKey, Output, Partial, Rows, Sum
 from headrace.units import MiB
 from headrace.workload import Array, Batch, BlockTable, Columns, Room
-from headrace.workloads.molecular.room import DISK_COPIES
+from headrace.workloads.molecular.results.kept import FrameLimit
+from headrace.workloads.molecular.results.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage
 from headrace.workloads.molecular.toolkit.cells import LISTED_ATOM_BYTES, PAIR_BYTES
-from headrace.workloads.molecular.toolkit.frames import Frames
-from headrace.workloads.molecular.toolkit.results import FrameLimit, run_starts
+from headrace.workloads.molecular.toolkit.finite import finite_rows
+from headrace.workloads.molecular.toolkit.frames import BLOCK_THREADS, Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
+
+CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 
 NO_COUNT = -1
 """The count of a frame with a NaN position."""
@@ -65,10 +70,11 @@ class PairAnalysis(TrajectoryAverage):
     """Whether distances are minimum-image where there is a box."""
 
     @abstractmethod
-    def _find(
-        self, frames: Frames, constants: Mapping[str, Array], most: int
-    ) -> Iterator[tuple[Array, Array]]:
-        """The frame and the int64 key of each pair that counts. A pair may be given several times."""
+    def _events(self, frames: Frames, constants: Mapping[str, Array], most: int) -> Iterator[Array]:
+        """For each pair that counts: its key times the number of frames, plus its frame.
+
+        An event may come several times, and on a GPU -1 stands for none. `most` is for `Frames.neighbours`.
+        """
 
     def _outputs(self) -> dict[str, Output]:
         tally = {"pairs": ByKey(Sum())} if self.pair_table else {}
@@ -99,23 +105,22 @@ class PairAnalysis(TrajectoryAverage):
         room_bytes = min(room_bytes, _CORE_BYTES) if batch.xp is np else room_bytes
         return frames.split(max(1, room_bytes // frames.context.scratch_bytes))
 
-    def _count(self, batch: Batch, frames: Frames) -> dict[str, Any]:
+    def _count(self, batch: Batch, frames: Frames) -> tuple[dict[str, Any], Array]:
+        """The outputs, and whether each frame is finite."""
         xp, load = batch.xp, frames.context
-        finite = frames.finite(batch.constants["atoms"])
-        counts, seen, first = xp.zeros(len(frames), np.int32), [xp.empty(0, np.int64)], 0
+        finite, nan_count = finite_rows(frames.centres(batch.constants["atoms"]), xp)
+        counter, first = (_CpuCounter if xp is np else _GpuCounter)(finite), 0
+        seen: list[Array] = []
         for some in self._slices(batch, frames):
-            length = len(some)
-            found = self._find(some, batch.constants, _CROWDING * length * load.candidates + (1 << 20))
-            events = xp.concatenate([keys * length + numbers for numbers, keys in found])
-            if len(events):
-                events.sort()
-                events = events[run_starts(events, xp)]
-                keys, numbers = events // length, events % length + first
-                xp.add.at(counts, numbers, np.int32(1))
-                seen += [keys[finite[numbers]]] if self.pair_table else []
-            first += length
-        outputs = {"count": xp.where(finite, counts, NO_COUNT), "nan_frames": (~finite).sum(keepdims=True)}
-        return outputs | {"pairs": _tally(xp.concatenate(seen), xp)} if self.pair_table else outputs
+            most = _CROWDING * len(some) * load.candidates + (1 << 20)
+            events = _sorted(list(self._events(some, batch.constants, most)), xp)
+            keys = counter.count(events, slice(first, first + len(some)))
+            seen += [keys] if self.pair_table else []
+            first += len(some)
+        outputs = {"count": counter.counts, "nan_frames": nan_count}
+        if self.pair_table:
+            outputs["pairs"] = counter.tally(_sorted(seen, xp))
+        return outputs, finite
 
     def _pair_tables(
         self,
@@ -136,13 +141,69 @@ class PairAnalysis(TrajectoryAverage):
         return f"Their count is {NO_COUNT}. Each pair's {share_column} {shares}."
 
 
-def _tally(keys: Array, xp: Any) -> tuple[Array, Array]:
-    if not len(keys):
-        return keys, keys
-    keys.sort()
-    starts = run_starts(keys, xp)
-    ends = xp.concatenate([starts[1:], xp.full(1, len(keys), starts.dtype)])
-    return keys[starts], ends - starts
+class _CpuCounter:
+    def __init__(self, finite: Array) -> None:
+        self._finite, self.counts = finite, np.where(finite, 0, NO_COUNT)
+
+    def count(self, events: Array, frames: slice) -> Array:
+        """Count the sorted events of these frames, and return the key of each distinct one in a finite frame."""
+        keys, numbers = np.divmod(events[_run_starts(events)], frames.stop - frames.start)
+        kept = self._finite[frames][numbers]
+        np.add.at(self.counts[frames], numbers[kept], 1)
+        return keys[kept]
+
+    def tally(self, keys: Array) -> tuple[Array, Array]:
+        """Each distinct one of the sorted keys, and how often it comes."""
+        starts = _run_starts(keys)
+        return keys[starts], np.diff(starts, append=len(keys))
+
+
+class _GpuCounter:
+    """The same through occupancy.cu."""
+
+    def __init__(self, finite: Array) -> None:
+        import cupy
+
+        self._xp, self._finite = cupy, finite
+        self.counts = cupy.empty(len(finite), np.int64)
+        launch_over(CUDA, "start_counts", len(finite), finite, len(finite), NO_COUNT, self.counts)
+
+    def count(self, events: Array, frames: slice) -> Array:
+        keys, total = self._xp.empty_like(events), self._xp.zeros(1, np.uint64)
+        of_frames = (frames.stop - frames.start, self._finite[frames], self.counts[frames])
+        launch_over(CUDA, "count_events", len(events), events, len(events), *of_frames, keys, total)
+        return keys[: int(total[0])].copy()
+
+    def tally(self, keys: Array) -> tuple[Array, Array]:
+        distinct, lengths, total = (
+            self._xp.empty_like(keys),
+            self._xp.empty_like(keys),
+            self._xp.zeros(1, np.uint64),
+        )
+        launch_over(CUDA, "tally_keys", len(keys), keys, len(keys), distinct, lengths, total)
+        size = int(total[0])
+        return distinct[:size], lengths[:size]
+
+
+def launch_over(source: CudaSource, name: str, threads: int, *arguments: Any) -> None:
+    source.launch(name, -(-threads // BLOCK_THREADS), BLOCK_THREADS, arguments)
+
+
+def _run_starts(ordered: NDArray[np.int64]) -> NDArray[np.intp]:
+    return np.flatnonzero(np.diff(ordered, prepend=-1))
+
+
+def _sorted(arrays: list[Array], xp: Any) -> Array:
+    """They are joined by plain copies, for which CuPy compiles nothing. A single one is sorted in place."""
+    joined, start = arrays[0], 0
+    if len(arrays) > 1:
+        joined = xp.empty(sum(map(len, arrays)), np.int64)
+        for array in arrays:
+            joined[start : start + len(array)] = array
+            start += len(array)
+    if len(joined) > 1:
+        joined.sort()
+    return joined
 
 
 def _pair_blocks(

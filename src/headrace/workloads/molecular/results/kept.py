@@ -12,7 +12,7 @@ from headrace.errors import BudgetError
 from headrace.outputs import ByKey, Partial, Sum
 from headrace.units import MiB
 from headrace.workload import Array, Batch, Room
-from headrace.workloads.molecular.room import lacking
+from headrace.workloads.molecular.results.room import lacking
 
 BLOCK_BYTES = 8 * MiB
 """`finish` reads so much at once."""
@@ -26,7 +26,7 @@ def frame_by_frame() -> ByKey:
 def keyed_by_frame(batch: Batch, values: Array) -> tuple[Array, Array]:
     """The second axis is of length 1, since merging stores it first."""
     frames = batch.region["frame"]
-    return batch.xp.arange(frames.start, frames.stop), values.reshape(len(values), 1, -1)
+    return np.arange(frames.start, frames.stop), values.reshape(len(values), 1, -1)
 
 
 def blocks_of_frames(kept: Partial, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[slice, NDArray[Any]]]:
@@ -60,10 +60,3 @@ class FrameLimit:
             step = math.ceil((self.frames[-1] - self.frames[0] + 1) / fitting)
             remedy = f"Use step={step}, or {self.other_remedy}"
         raise BudgetError(f"{self.workload} of {len(self.frames):,} frames {shortage}. {remedy}.")
-
-
-def run_starts(ordered: Array, xp: Any) -> Array:
-    """Where each run of equal values begins."""
-    is_start = xp.ones(len(ordered), np.bool_)
-    is_start[1:] = ordered[1:] != ordered[:-1]
-    return xp.flatnonzero(is_start)
