@@ -4,6 +4,7 @@ A small store spends longer in planning and in writing its files than on the dev
 at once: one is planned while another streams and a third is gathered.
 """
 
+import functools
 import json
 import math
 import os
@@ -83,6 +84,7 @@ class StoreRunner:
         """For each store that has begun to stream, its input bytes that are done, and all of them."""
         self._work, self._planner, self._planned = work, planner, planned
         self._streaming = threading.Lock()
+        """One store at a time has the memory budget."""
         self._closing = threading.Event()
         self._threads = ThreadPoolExecutor(STORES_AT_ONCE, "headrace store")
 
@@ -141,9 +143,12 @@ class StoreRunner:
 
         try:
             attempt.begin()
-            with self._streaming:  # One store at a time has the memory budget.
-                self._stop_if_closing()
-                with closing(_StoreWorkers(self._work.job.settings, self._stop_if_closing)) as workers:
+            with ExitStack() as turn:
+                take_turn = functools.cache(lambda: turn.enter_context(self._streaming))
+                if self._work.are_shown:  # Its card has times, which must not count the wait.
+                    take_turn()
+                workers = _StoreWorkers(self._work.job.settings, take_turn, self._stop_if_closing)
+                with closing(workers):
                     attempt.stream(workers, note)
             attempt.gather()
         except BaseException as error:
@@ -233,13 +238,20 @@ class _BriefAttempt(Attempt):
 
 
 class _StoreWorkers(Workers):
-    """Where one store's parts run. Another thread can stop them, by making `stop_if_asked` raise."""
+    """Where one store's parts run. Another thread can stop them, by making `stop_if_asked` raise.
 
-    def __init__(self, settings: Settings, stop_if_asked: Callable[[], None]) -> None:
+    `take_turn` is called only when an engine is needed. So a store makes and flushes its folders while another streams.
+    """
+
+    def __init__(
+        self, settings: Settings, take_turn: Callable[[], object], stop_if_asked: Callable[[], None]
+    ) -> None:
         super().__init__(settings)
-        self._stop_if_asked = stop_if_asked
+        self._take_turn, self._stop_if_asked = take_turn, stop_if_asked
 
     def runner(self, step: Step, schedule: Schedule, count: int | None = None) -> Runner:
+        self._take_turn()
+        self._stop_if_asked()
         return _StoppableRunner(super().runner(step, schedule, count), self._stop_if_asked)
 
     def renew(self) -> None:

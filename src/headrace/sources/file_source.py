@@ -51,8 +51,13 @@ class FileSource(Group):
         bare = self._bare_variable(variable.name, node)
         opener = bare.opener
         if isinstance(opener, HeldValues):
+            if index is ... or isinstance(index, slice):
+                return np.array(opener.values[index], bare.dtype, order="C")
             whole = replace(bare, chunks=tuple(max(size, 1) for size in bare.shape))
             return read_selection(whole, index, lambda _, deliver: deliver(0, opener.values), 0)
+        by_rows = opener.in_single_rows() if _picks_one_row(index) else None
+        if by_rows:  # Such as a reference frame, for which a whole chunk would be decoded.
+            opener, bare = by_rows, replace(bare, chunks=(1, *bare.chunks[1:]))
         with closing(opener.open(Reading(self._cache))) as reader:
             return ValueReader(bare, reader).read(index)
 
@@ -88,6 +93,13 @@ class ValueReader:
                     self._findings.update(findings)
             for row, values in enumerate(data.view(form.dtype).reshape(len(group), *stored_shape), first):
                 deliver(row, values.transpose(np.argsort(form.order)))
+
+
+def _picks_one_row(index: Any) -> bool:
+    match index:
+        case slice(start=int(start), stop=int(stop)):
+            return stop == start + 1
+    return isinstance(index, int)
 
 
 def _new_scratch(name: str, size_bytes: int) -> NDArray[np.uint8]:

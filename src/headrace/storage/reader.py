@@ -188,6 +188,10 @@ class Opener(ABC):
     def identity(self) -> Any:
         """As JSON: whatever decides the values, apart from the variable's own fields and its chunks' stamps."""
 
+    def in_single_rows(self) -> "Opener | None":
+        """The same values in chunks of one row of the first axis, if rows are stored apart."""
+        return None
+
     def by_row(self) -> ByRow | None:
         """With this, an update keeps the parts whose rows are unchanged although the variable has gained others."""
         return None

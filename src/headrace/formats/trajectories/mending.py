@@ -125,7 +125,8 @@ class Mender:
 
     def bond_warnings(self) -> list[str]:
         """About wanted atoms whose molecule has no whole form."""
-        endless = np.intersect1d(self._molecules.endless_atoms, self._wanted)
+        endless = self._molecules.endless_atoms
+        endless = np.intersect1d(endless, self._wanted) if len(endless) else endless
         if not len(endless):
             return []
         return [
@@ -136,7 +137,7 @@ class Mender:
 
     def complex_warnings(self) -> list[str]:
         """About wanted molecules that have no one right place beside the others."""
-        if len(self.wanted_solutes) < 2 or self._gathering.warning is None:
+        if self._gathering.warning is None or len(self.wanted_solutes) < 2:
             return []
         return [self._gathering.warning]
 

@@ -47,11 +47,15 @@ class Unwrapper:
         Such a molecule, a sheet or a crystal, has no whole form. From now on `mend` cuts it at the bonds where
         this frame has it cut, so that no atom leaps between frames.
         """
-        trial = positions.copy()
-        self.mend(trial, box)
-        open_rings = periodic.crossings(periodic.steps_between(trial, self._ring_bonds), box).rows
-        endless = np.isin(self._molecule, self._molecule[self._ring_bonds[open_rings, 0]])
         rows, vectors, _ = periodic.crossings(self._tree_steps(positions), box)
+        trial = positions
+        if len(rows):
+            trial = positions.copy()
+            self._move_stretches(trial, box, rows, vectors)
+        open_rings = periodic.crossings(periodic.steps_between(trial, self._ring_bonds), box).rows
+        if not len(open_rings):
+            return np.empty(0, np.intp)
+        endless = np.isin(self._molecule, self._molecule[self._ring_bonds[open_rings, 0]])
         cut = endless[self._atoms[rows]]
         self._cut_rows, self._cut_vectors = rows[cut], vectors[cut]
         self._ring_bonds = self._ring_bonds[~endless[self._ring_bonds[:, 0]]]

@@ -105,6 +105,7 @@ class _Trajectory:
         self._select, self._cache, self._keep = options.select, cache, keep
         self.files = files = [NamedFile(location, "trajectory", cache, keep) for location in locations]
         self.topology, self.parts = files[0], list[Indexed]()
+        self._frames: dict[tuple[int, int], NDArray[np.float32]] = {}
         self.atoms: Atoms
         if options.topology is not None:
             self.topology = NamedFile(options.topology, "topology", cache, keep)
@@ -189,7 +190,12 @@ class _Trajectory:
         return [self.atoms.key, self._select, self.files[0].key, self.files[part].key]
 
     def _frame(self, part: int, row: int) -> NDArray[np.float32]:
-        """Every atom of one frame, as it is stored."""
+        """Every atom of one frame, as it is stored. Several checks ask for the same one."""
+        if (part, row) not in self._frames:
+            self._frames[part, row] = self._read_frame(part, row)
+        return self._frames[part, row].copy()
+
+    def _read_frame(self, part: int, row: int) -> NDArray[np.float32]:
         reader, rows = FrameReader(self.parts[part].frames, self.atoms.count, self._cache), np.array([row])
         ranges, frames = reader.ranges(rows), np.empty((1, self.atoms.count, 3), np.float32)
         packed = np.empty(ranges.total_bytes, np.uint8)

@@ -1,12 +1,14 @@
 """Finding the frames of a file once: by their headers, or else by reading them all through a library."""
 
 import zlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.sharing import is_sharing
 from headrace.formats.trajectories.files import check_atom_count, checked_frames
 from headrace.formats.trajectories.index import Encoding, FrameIndex, file_bytes, stacked_boxes
 from headrace.formats.trajectories.library import mdanalysis_version, quiet, refusing
@@ -15,8 +17,11 @@ from headrace.formats.trajectories.readers.base import System
 from headrace.sources.trajectories.frame_file import FrameFile, sample_checksums, tail_checksum
 from headrace.sources.trajectories.keeping import Arrays, Facts, Keep, kept
 from headrace.sources.trajectories.named_file import NamedFile
+from headrace.units import KiB, MiB
 
 _COPY = "positions.float32"
+_SHORT_FILE_BYTES, _SHORT_BYTES_PER_ATOM = 4 * MiB, KiB
+"""Such a file has a few hundred frames at most."""
 
 
 class Indexed(NamedTuple):
@@ -33,7 +38,13 @@ def indexed(file: NamedFile, system: System | None, topology: NamedFile, keep: K
     key: list[Any] = [file.key, system and [system.box_angles, system.lammps_units], mdanalysis_version()]
     if system and not file.reader.has_index:
         key.append(system.atom_count)
-    arrays, facts, folder = kept(keep, "frames", key, _Indexer(file, system, topology).index)
+    indexer = _Indexer(file, system, topology)
+    # Among many stores, following a short file's headers costs less than a folder that keeps them.
+    found = indexer.by_headers if is_sharing() and _is_short(file, system) else None
+    if isinstance(found, FrameIndex):
+        (arrays, facts), folder = indexer.index(Path()), Path()
+    else:
+        arrays, facts, folder = kept(keep, "frames", key, indexer.index)
     if system:
         check_atom_count(file.location, facts["atom_count"], topology.location, system.atom_count)
     frames = FrameFile(
@@ -51,6 +62,12 @@ def indexed(file: NamedFile, system: System | None, topology: NamedFile, keep: K
     return Indexed(frames, facts["atom_count"], arrays["boxes"], arrays["times"], facts["warnings"])
 
 
+def _is_short(file: NamedFile, system: System | None) -> bool:
+    if system is None or file.file.is_remote:
+        return False
+    return file.size_bytes <= min(_SHORT_FILE_BYTES, system.atom_count * _SHORT_BYTES_PER_ATOM)
+
+
 class _Indexer:
     def __init__(self, file: NamedFile, system: System | None, topology: NamedFile) -> None:
         self._file, self._system, self._topology = file, system, topology
@@ -63,13 +80,18 @@ class _Indexer:
             )
             self._next_step = "Give a whole trajectory of those atoms."
 
-    def index(self, folder: Path) -> tuple[Arrays, Facts]:
+    @cached_property
+    def by_headers(self) -> FrameIndex | str:
+        """Or why the frames must be copied."""
         file, reader = self._file, self._file.reader
         reader.system = self._system
-        found: FrameIndex | str = "it is compressed as a whole"
-        if not (reader.has_index and file.is_packed):
-            with refusing(self._what, self._next_step), file_bytes(file.file, file.size_bytes) as stored:
-                found = reader.index(stored)
+        if reader.has_index and file.is_packed:
+            return "it is compressed as a whole"
+        with refusing(self._what, self._next_step), file_bytes(file.file, file.size_bytes) as stored:
+            return reader.index(stored)
+
+    def index(self, folder: Path) -> tuple[Arrays, Facts]:
+        file, reader, found = self._file, self._file.reader, self.by_headers
         if isinstance(found, str):
             index, samples = self._copy_frames(folder / _COPY)
             reader = file.local_reader

@@ -4,8 +4,8 @@ import bisect
 import hashlib
 import json
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,8 @@ from headrace.urls import is_url
 ATOM_BYTES = 12
 _STEP_BYTES = 4 * MiB
 """A thread reads and decodes frames of this size at a time, so its buffers stay small."""
+_loaded: set[Hashable] = set()
+"""The kinds of reader whose compiled code this process has loaded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,9 @@ class Positions(Opener):
 
     def open(self, reading: Reading) -> ChunkReader:
         return _PositionsReader(self, reading)
+
+    def in_single_rows(self) -> Opener:
+        return replace(self, chunk_frames=1)
 
     def identity(self) -> Any:
         return {"atoms": digest_of([self.selected]), "mending": self.tables and digest_of(self.tables)}
@@ -300,9 +305,13 @@ class _PositionsReader(ChunkReader):
             reader.read(reader.ranges(np.empty(0, np.int64)), np.empty(0, np.uint8))
 
     def _load_code(self) -> None:
+        routes = frozenset((reader.frames.encoding, reader.file.is_remote) for reader in self._readers)
+        if (routes, bool(self._mender)) in _loaded:
+            return
         self._load_reading_code()
         no_rows, no_frames = np.empty(0, np.int64), np.empty((0, self._reach, 3), np.float32)
         for reader in {reader.frames.encoding.kind: reader for reader in self._readers}.values():
             reader.decode(no_rows, reader.ranges(no_rows), np.empty(0, np.uint8), no_frames)
         if self._mender:
             self._mender.mend_on_host(no_frames, self._boxes(no_rows))
+        _loaded.add((routes, bool(self._mender)))
