@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 import zarr
 
 import headrace
+from benchmarks.scaling import started_apart
+from headrace.engine.executors import choose
 from headrace.errors import HeadraceError, InputError
 from headrace.formats.trajectories import structures
 from headrace.outputs import Rows
@@ -95,6 +98,25 @@ def test_replicas_give_what_each_gives_alone_and_their_topology_is_parsed_once(
     updated = headrace.run("rmsd,rg,rmsf", tmp_path / "md", out, each=True, update=True, **job)
     assert done_again(updated.card) == ["rep1/md.xtc"]
     assert len(updated.table("rg")) == 5 + 9 + 7
+
+
+def test_stores_stream_one_at_a_time_though_they_make_their_folders_meanwhile(data, out, monkeypatch):
+    open_engines, most = set(), []
+
+    class Counted(choose.Engine):
+        def __init__(self, *arguments):
+            open_engines.add(self)
+            time.sleep(0.1)
+            most.append(len(open_engines))
+            super().__init__(*arguments)
+
+        def close(self):
+            super().close()
+            open_engines.remove(self)
+
+    monkeypatch.setattr(choose, "Engine", Counted)
+    run(["table"], data, out, each=True)
+    assert most == [1, 1, 1]
 
 
 def test_arrays_go_to_a_folder_for_each_store(data, out):
@@ -268,6 +290,35 @@ def test_fewer_stores_than_workers_are_each_spread_over_them(tmp_path, out):
     card = headrace.run(workload, tmp_path / "data", out, each=True, workers=2, **SETTINGS).card
     assert_joined(out, ["table"], by_name(tmp_path / "data"))
     assert (len(card["workers"]), card["parts_total"]) == (2, PARTS)
+
+
+@pytest.mark.slow
+def test_a_running_cluster_takes_whole_stores_or_shares_a_single_one(data, out, tmp_path):
+    chunk = data / "b.zarr/c/7/0"
+    whole = chunk.read_bytes()
+    chunk.write_bytes(whole[:20])
+    (tmp_path / "md").mkdir()
+    for seed in range(3):
+        (tmp_path / f"md/rep{seed}").mkdir()
+        _, topology = solvated(tmp_path / f"md/rep{seed}", frame_count=5 + seed, seed=seed)
+    replicas = {"each": True, "device": "cpu", "source": {"topology": topology}}
+    with started_apart(2, "--no-nanny") as apart:
+        on_cluster = {"scheduler": apart.address, "workers": 2}
+        with pytest.raises(HeadraceError, match=r"1 of 3 stores failed: b\.zarr"):
+            run(ALL, data, out, each=True, **on_cluster)
+        chunk.write_bytes(whole)
+        mended = run(ALL, data, out, each=True, **on_cluster).card
+        single = run(["table"], [data / "a.zarr"], tmp_path / "single", each=True, **on_cluster).card
+        there = headrace.run("rmsd,rg", tmp_path / "md", tmp_path / "there", **replicas, **on_cluster)
+    assert done_again(mended) == ["b.zarr"]
+    assert_joined(out, ALL, by_name(data))
+    assert_joined(tmp_path / "single", ["table"], {"a.zarr": data / "a.zarr"})
+    for card in (mended, single, there.card):
+        pids = {int(own["name"].rpartition(":")[2]) for own in card["workers"]}
+        assert pids
+        assert pids <= {process.pid for process in apart.workers}
+    here = headrace.run("rmsd,rg", tmp_path / "md", tmp_path / "here", **replicas)
+    assert all(there.table(name).equals(here.table(name)) for name in ("rmsd", "rg"))
 
 
 @pytest.mark.slow
