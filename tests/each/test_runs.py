@@ -178,6 +178,18 @@ def test_a_changed_store_is_refused_and_loses_nothing_until_it_is_updated(data, 
     assert_joined(out, ALL, by_name(data))
 
 
+def test_a_changed_store_beside_a_new_one_is_left_out_until_it_is_updated(data, out):
+    run(["table"], data, out, each=True)
+    make_store(data / "b.zarr", seed=99)
+    make_stores(data, "d")
+    with pytest.raises(HeadraceError, match=r"(?s)b\.zarr: It has changed.*with --update the same") as caught:
+        run(["table"], data, out, each=True)
+    assert ".headrace" not in str(caught.value)
+    assert_joined(out, ["table"], {name: data / name for name in ("a.zarr", "c.zarr", "d.zarr")})
+    assert done_again(run(["table"], data, out, each=True, update=True).card) == ["b.zarr"]
+    assert_joined(out, ["table"], by_name(data))
+
+
 def test_another_job_is_refused_until_it_overwrites(data, out):
     run(["table"], data / "a.zarr", out)
     with pytest.raises(InputError, match="without --each"):

@@ -125,7 +125,7 @@ class EachAttempt:
             and not has_worked
             and all(report.was_refused for report in failed)
         ):
-            raise InputError(self._describe_failures(failed))
+            raise InputError(f"{self._describe_failures(failed)}\nThe earlier results are as they were.")
         if failed:
             self._keeps_earlier_card = False
             self.write_card("running")
@@ -134,7 +134,7 @@ class EachAttempt:
         for text, names in self._warnings.items():
             log.warning("%s", self._attributed(text, names))
         if failed:
-            raise StoresFailedError(self._describe_failures(failed))
+            raise StoresFailedError(self._describe_failures(failed) + self._describe_the_rest(failed))
         return self.write_card("complete")
 
     def abandon(self, error: BaseException) -> bool:
@@ -329,11 +329,15 @@ class EachAttempt:
             f"  {name}: {report.entry['error']}"
             for name, report in zip(names, failed[:_NAMED_STORES], strict=False)
         ]
-        if len(failed) < len(stores):
-            lines.append(
-                "The results of the others are written, and the same command does only what is missing."
-            )
         return "\n".join(lines)
+
+    def _describe_the_rest(self, failed: Sequence[StoreReport]) -> str:
+        if len(failed) == len(self._plan.stores):
+            return ""
+        next_step = "the same command does only what is missing"
+        if any(report.needs_update for report in failed):
+            next_step = "with --update the same command does only what is missing or has changed"
+        return f"\nThe results of the others are written, and {next_step}."
 
 
 def _some(names: Sequence[str]) -> str:

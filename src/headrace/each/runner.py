@@ -55,6 +55,11 @@ class StoreReport(PartReport):
     """By worker."""
     was_refused: bool = False
     """Whether it failed before anything in its folder changed."""
+    needs_update: bool = False
+
+
+class _ChangedError(InputError):
+    """A store is no longer the one that its results are of."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,19 +128,22 @@ class StoreRunner:
         out, settings = job.out / work.folders[number], job.settings
         preferred = work.preferred or (None if work.are_shown else _few_batches(planned, work.machine))
 
-        def prepare_with(overwrite: bool) -> Prepared:
-            its_job = replace(
-                planned.job, out=out, settings=settings.model_copy(update={"overwrite": overwrite})
-            )
+        def prepare_with(**changes: bool) -> Prepared:
+            its_job = replace(planned.job, out=out, settings=settings.model_copy(update=changes))
             return prepare(replace(planned, job=its_job), work.machine, preferred)
 
         # A store that is done may be the work of this very command, which was then killed.
         try:
-            return prepare_with(False)
-        except InputError:
-            if not settings.overwrite:
-                raise
-        return prepare_with(True)
+            return prepare_with(overwrite=False)
+        except InputError as refusal:
+            if settings.overwrite:
+                return prepare_with(overwrite=True)
+            update = None if settings.update else prepare_with(update=True).update
+            if update:
+                raise _ChangedError(
+                    f"It has changed since it was analysed: {'; '.join(update.changes)}. Give --update."
+                ) from refusal
+            raise
 
     def _carry_out(self, number: int, attempt: Attempt) -> None:
         def note(done_bytes: int, total_bytes: int) -> None:
@@ -196,6 +204,7 @@ class StoreRunner:
             warnings=tuple(attempt.card.get("warnings", ())) if attempt else (),
             metrics=metrics,
             was_refused=attempt is None and isinstance(error, InputError),
+            needs_update=isinstance(error, _ChangedError),
         )
 
 
