@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace.errors import InputError
 from headrace.formats.trajectories.files import Clock
 from headrace.formats.trajectories.library import mdanalysis
 from headrace.importers.trajectory import import_trajectory
@@ -65,3 +66,20 @@ def test_times_that_do_not_follow_on_name_the_likely_cause(parts, said, unsaid):
     (warning,) = clock.warnings
     assert said in warning
     assert unsaid not in warning
+
+
+@pytest.mark.parametrize("size_bytes", [0, 2, 30, 150])
+def test_a_last_file_without_a_whole_frame_is_left_out_until_it_has_one(size_bytes, tmp_path):
+    first, topology = solvated(tmp_path, frame_count=4)
+    last, job = tmp_path / "md2.xtc", {"source": {"topology": topology}, "device": "cpu", "update": True}
+    last.write_bytes(first.read_bytes()[:size_bytes])
+    result = headrace.run("rg", [first, last], tmp_path / "out", **job)
+    before = result.table()["rg"].to_pylist()
+    assert len(before) == 4
+    assert any("md2.xtc, was left out" in warning for warning in result.card["warnings"])
+    for files in ([last, first], [first, last, last], [topology, last], [last]):
+        with pytest.raises(InputError, match=r"md2\.xtc"):
+            headrace.run("rg", files, tmp_path / "refused", device="cpu")
+    last.write_bytes(first.read_bytes())
+    values = headrace.run("rg", [first, last], tmp_path / "out", **job).table()["rg"].to_pylist()
+    assert values == 2 * before

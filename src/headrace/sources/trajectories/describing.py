@@ -1,5 +1,6 @@
 """Trajectory files as the arrays of a trajectory store."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from headrace.formats.trajectories.links import missing_bonds_warning
 from headrace.formats.trajectories.mending import Mender, Tables
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.readers.base import System
+from headrace.formats.trajectories.readers.text import EndsInsideFrameError
 from headrace.formats.trajectories.structures import Indices, place, select_atoms
 from headrace.sources.arrays import Contents, FileArray, held_array
 from headrace.sources.options import TrajectoryOptions
@@ -64,6 +66,8 @@ def describe(
     clock = Clock()
     times = np.concatenate([clock.read(part.times, part.frames.location) for part in trajectory.parts])
     warnings = [*trajectory.atoms.warnings, *(each for part in trajectory.parts for each in part.warnings)]
+    if trajectory.left_out:
+        warnings.append(f"The last file, {trajectory.left_out}, was left out: it holds no whole frame yet.")
     warnings += clock.warnings + trajectory.structure_warnings() + trajectory.topology_warnings()
 
     chunk_frames = max(1, min(len(times), CHUNK_BYTES // (len(selected) * ATOM_BYTES)))
@@ -103,6 +107,11 @@ class _Trajectory:
         if not locations:
             raise InputError("No trajectory file was given. Name one, such as run.xtc.")
         self._select, self._cache, self._keep = options.select, cache, keep
+        self.left_out: str | Path | None = None
+        """The last file of a series, if the simulation has only just opened it."""
+        is_series = len(locations) > 1 and Path(locations[-1]).suffix == Path(locations[-2]).suffix
+        if is_series and _is_empty(locations[-1]):
+            *locations, self.left_out = locations
         self.files = files = [NamedFile(location, "trajectory", cache, keep) for location in locations]
         self.topology, self.parts = files[0], list[Indexed]()
         self._frames: dict[tuple[int, int], NDArray[np.float32]] = {}
@@ -117,9 +126,14 @@ class _Trajectory:
             self.atoms = Atoms(System(self.parts[0].atom_count))
         else:
             self.atoms = DescribedAtoms(files[0], "trajectory", False, keep)
-        self.parts += [
-            indexed(file, self.atoms.system, self.topology, keep) for file in files[len(self.parts) :]
-        ]
+        for file in files[len(self.parts) :]:
+            try:
+                self.parts.append(indexed(file, self.atoms.system, self.topology, keep))
+            except InputError as error:
+                ends_the_series = is_series and self.parts and file is files[-1] and not self.left_out
+                if not (ends_the_series and isinstance(error.__cause__, EndsInsideFrameError)):
+                    raise
+                self.left_out = files.pop().location
         self._first_frames = np.cumsum([0] + [len(part.times) for part in self.parts])
         self.boxes = np.concatenate([part.boxes for part in self.parts])
         self.boxes[~periodic.is_periodic(self.boxes)] = np.nan
@@ -202,6 +216,10 @@ class _Trajectory:
         reader.read(ranges, packed)
         reader.decode(rows, ranges, packed, frames)
         return np.asarray(frames[0])
+
+
+def _is_empty(location: str | Path) -> bool:
+    return os.path.isfile(location) and not Path(location).stat().st_size  # noqa: PTH113 (It may be a URL.)
 
 
 def _wholeness(has_links: bool) -> dict[str, Any]:
