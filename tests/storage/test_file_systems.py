@@ -10,7 +10,7 @@ import zarr
 
 from headrace.errors import InputError, StorageError
 from headrace.storage.writing.creation import new_store
-from headrace.storage.writing.durable import write_text, writing
+from headrace.storage.writing.durable import remove, write_text, writing
 from headrace.storage.writing.locking import locked
 from headrace.storage.writing.object_writer import ObjectWriter
 from headrace.storage.writing.tiles import TileArray, create_array
@@ -83,3 +83,13 @@ def test_an_object_is_whole_where_the_system_takes_a_few_bytes_at_a_time(tmp_pat
     create_array(zarr.create_group(tmp_path / "store"), "v", array, None, {})
     ObjectWriter(tmp_path / "store" / "v", array, None, tmp_path).write((0,), values)
     assert (zarr.open_array(tmp_path / "store" / "v")[:] == values).all()
+
+
+def test_removing_many_folders_at_once_follows_no_link(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes").touch()
+    for number in range(40):
+        (tmp_path / f"store/c/{number}/0").mkdir(parents=True)
+    (tmp_path / "store/c/link").symlink_to(tmp_path / "mine")
+    remove(tmp_path / "store")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["mine", "notes"]

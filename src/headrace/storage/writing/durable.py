@@ -5,8 +5,10 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from headrace.errors import StorageError
@@ -14,6 +16,7 @@ from headrace.errors import StorageError
 TEMPORARY_SUFFIX = ".headrace-tmp"
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_WAITING_THREADS = 16
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _PERMISSION_ADVICE = "Mend the permissions, or choose another --out."
 _NETWORK_ADVICE = "The file system did not answer. When it is back, run the same command again."
@@ -60,8 +63,13 @@ def sync(path: Path) -> None:
 
 def sync_folders(root: Path) -> None:
     """Flush the names in a folder and in all below it, but no file."""
-    for folder, _, _ in os.walk(root):
-        sync(Path(folder))
+    _at_once(sync, (Path(folder) for folder, _, _ in os.walk(root)))
+
+
+def _at_once(action: Callable[[Path], None], folders: Iterable[Path]) -> None:
+    """Flushing or removing a folder is mostly a wait for the disk, and an array has a folder for each row of chunks."""
+    with ThreadPoolExecutor(_WAITING_THREADS, "headrace folders") as threads:
+        list(threads.map(action, folders))
 
 
 def sync_tree(root: Path) -> None:
@@ -124,6 +132,11 @@ def put_in_place(new: Path, path: Path) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
+        for folder, names, _ in os.walk(path):
+            if len(names) > _WAITING_THREADS:
+                # What cannot be removed here is left to the last call, which reports it.
+                _at_once(partial(shutil.rmtree, ignore_errors=True), (Path(folder, name) for name in names))
+                names.clear()
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
