@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from prefect import Flow
 from prefect.client.schemas.objects import FlowRun
@@ -16,6 +16,7 @@ from prefect.context import FlowRunContext
 from headrace.api.run import RunRequest
 from headrace.errors import InputError
 from headrace.flows import server
+from headrace.flows.checking import Request, check_early
 from headrace.flows.folders import inside, updates
 from headrace.flows.form import with_form
 from headrace.flows.withholding import with_secrets
@@ -25,17 +26,6 @@ from headrace.tasks import watching
 from headrace.tasks.declaring import hiding_secrets
 from headrace.tasks.naming import run_name
 from headrace.urls import hide_secrets
-
-
-class Request(Protocol):
-    """A `RunRequest` or a `SweepRequest`."""
-
-    spec: Spec
-
-    def __init__(self, spec: Spec) -> None: ...
-
-    def check(self) -> None: ...
-
 
 R = TypeVar("R")
 SomeRequest = TypeVar("SomeRequest", bound=Request)
@@ -112,7 +102,7 @@ class JobFlow(ServedFlow[R]):
             return None
         server.preload()
         request = self._request_type(spec)
-        request.check()
+        check_early(request)
         return request
 
     def _like(self, declared: Flow[..., R]) -> Self:

@@ -12,6 +12,7 @@ from zoneinfo import available_timezones
 from headrace import flows
 from headrace.errors import InputError, choices
 from headrace.flows import server
+from headrace.flows.checking import check_early
 from headrace.flows.folders import inside, updates
 from headrace.flows.withholding import passing_secrets
 from headrace.jobfile import job_spec
@@ -52,7 +53,7 @@ def serve_job(
     spec = job_spec(job, **given)
     schedule = _schedule(cron, timezone)
     request = RunRequest(spec if updates(spec) else inside(spec, "next-run"))
-    request.check()
+    check_early(request)
     # Flags come as text, and the server refuses text for a number.
     checked = dict(request.job.settings) | dict(request.options)
     given |= {key: checked[key] for key in given if isinstance(checked.get(key), int | float)}

@@ -16,17 +16,17 @@ SHARING_VARIABLE = "HEADRACE_SHARE_GPU"
 
 
 @contextmanager
-def holding_gpus(settings: Settings) -> Iterator[None]:
+def holding_gpus(settings: Settings) -> Iterator[bool]:
     """Wait until no other run or sweep has this run's GPUs, and keep them during the block.
 
-    The GPUs of a running cluster are not this machine's to lock.
+    Yields whether any is held. The GPUs of a running cluster are not this machine's to lock.
     """
     may_share = os.environ.get(SHARING_VARIABLE, "").lower() not in ("", "0", "false", "no")
     machine = None if may_share or settings.scheduler else find_machine(settings.device)
     if machine is None or machine.kind == "cpu":
-        yield
+        yield False
         return
     from headrace.tuning.lock import sole_use
 
     with sole_use(replace(machine, devices=machine.devices[: settings.workers])):
-        yield
+        yield True

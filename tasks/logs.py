@@ -76,8 +76,8 @@ def log_plan(card: Mapping[str, Any]) -> None:
     )
     update = card.get("update")
     if update and card["status"] != "complete":
-        changes = " ".join(update["changes"][:_MOST_CHANGES])
-        _say(f"The update computes {update['recomputed_share']:.1%} of the job. {changes}")
+        changes = "; ".join(update["changes"][:_MOST_CHANGES])
+        _say(f"The update computes {update['recomputed_share']:.1%} of the job. What changed: {changes}.")
 
 
 def log_outcome(card: Mapping[str, Any]) -> None:

@@ -2,12 +2,18 @@
 
 import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from prefect import flow
 
 from headrace import flows, tasks
+from headrace.api.run import RunRequest
 from headrace.devices.machine import find_machine
+from headrace.engine.executors.choose import Workers
+from headrace.errors import BudgetError
+from headrace.flows.checking import check_early
 from headrace.tuning.lock import sole_use
 from support.commands import PATIENCE_SECONDS, JobFolder, until
 
@@ -63,3 +69,18 @@ def test_a_run_inside_the_block_of_another_does_not_wait_for_it(server, job):
 
     nested()
     job.assert_right()
+
+
+def test_a_job_is_not_refused_for_the_memory_that_another_run_will_free(job, monkeypatch, caplog):
+    machine = find_machine("test:0")
+    states = [replace(machine, free_device_bytes=2)]
+    monkeypatch.setattr(Workers, "machine", lambda *_: states[-1])
+    request = RunRequest(tasks.job_spec(job.file, device="test:0"))
+    with pytest.raises(BudgetError):
+        check_early(request)
+    with ThreadPoolExecutor() as threads:
+        with sole_use(machine):
+            checked = threads.submit(check_early, request)
+            until(lambda: WAITING in caplog.text or checked.done())
+            states.append(machine)
+        checked.result()
