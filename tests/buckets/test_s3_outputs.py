@@ -180,7 +180,8 @@ def test_an_update_that_is_cut_off_at_any_request_shows_only_whole_results(out, 
             run(kinds, store, out.url, update=True)
         if left >= 0:
             break
-        is_old = out.get("run.json") == before["run.json"]
+        card = out.get("run.json") or b""
+        is_old = card == before["run.json"] or b"unfinished_update" in card
         outcomes.append("old" if is_old else out.status())
         if out.status() == "complete":
             assert_right(kinds, old if is_old else store, out.download())
@@ -226,6 +227,21 @@ def test_overwriting_removes_only_what_headrace_wrote(out, store):
     assert out.shown() == {"notes/a.txt", "table.parquet", "run.json", "report.html", "trace.json"}
     assert len(out.all_keys() - out.shown()) <= PARTS + 3
     assert_right(["table"], store, out.download(), factor=3)
+
+
+@pytest.mark.parametrize("setting", ["update", "overwrite"])
+def test_the_earlier_result_stays_when_the_run_that_replaces_it_stops(out, store, tmp_path, move, setting):
+    run(ALL, store, out.url)
+    make_store(store, seed=1)
+    with pytest.raises(KeyboardInterrupt):
+        run(ALL, store, out.url, progress=stop_after(2), **{setting: True})
+    assert out.status() == "complete"
+    assert (b"an update was interrupted" in out.get("run.json")) == (setting == "update")
+    assert_right(ALL, make_store(tmp_path / "old.zarr"), out.download())
+    move()
+    assert run(ALL, store, out.url, **{setting: True}).card["parts_resumed"]
+    assert_right(ALL, store, out.download())
+    assert b"unfinished_update" not in out.get("run.json")
 
 
 def test_an_object_that_appears_during_the_run_is_kept(out, store):

@@ -127,6 +127,8 @@ class Result:
             raise InputError(
                 f"The run in {self.out} is {self.card['status']}. Run the same job again to finish it."
             )
+        if "unfinished_update" in self.card:
+            logging.getLogger("headrace").warning("%s", self.card["unfinished_update"]["notice"])
         files = [file for each in self.card["workloads"] for file in each["results"]]
         names = [file.removesuffix(suffix) for file in files if file.endswith(suffix)]
         main_names = [each["name"] for each in self.card["workloads"] if each["name"] in names] or names

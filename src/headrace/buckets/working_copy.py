@@ -17,7 +17,7 @@ from headrace.buckets.contents import Contents
 from headrace.buckets.index import File
 from headrace.buckets.lease import Lease
 from headrace.buckets.snapshots import ChangedError, take_snapshot
-from headrace.engine.resume.folder import CARD, FOLDER, PAGES, OutputFolder
+from headrace.engine.resume.folder import CARD, FOLDER, PAGES, OutputFolder, read_json
 from headrace.errors import HeadraceError, InputError, StorageError
 from headrace.storage import versions
 from headrace.storage.home import home, working_folder
@@ -44,8 +44,15 @@ class WorkingCopy:
         """Whether the last call of `show` came to its end."""
 
     def show(self) -> None:
-        """Bring the bucket up to date with the folder, in which nothing may change meanwhile."""
+        """Bring the bucket up to date with the folder, in which nothing may change meanwhile.
+
+        A complete result there stays until the folder has results to take its place.
+        """
         self.is_shown = False
+        card = read_json(self.folder / CARD) or {}
+        if card.get("status") != "complete" and not card.get("joined") and self._shows_a_complete_run():
+            self.save()
+            return
         self._lease.check()
         try:
             with writing(self.folder):
@@ -59,9 +66,12 @@ class WorkingCopy:
 
     def show_unless_complete(self) -> None:
         """Say in the bucket that a run is under way. A complete result there stays until the new one is whole."""
-        card = read_card(self.contents.bucket.location) if CARD in self.contents.index.shown else None
-        if card is None or card["status"] != "complete":
+        if not self._shows_a_complete_run():
             self.show()
+
+    def _shows_a_complete_run(self) -> bool:
+        card = read_card(self.contents.bucket.location) if CARD in self.contents.index.shown else None
+        return card is not None and card["status"] == "complete"
 
     def save(self) -> None:
         """Keep the folder's state in the bucket, and leave what is shown there as it is."""

@@ -25,7 +25,7 @@ from headrace.engine.resume.basis import Basis, read_bases, write_bases
 from headrace.engine.resume.checks import parts_with_lost_objects
 from headrace.engine.resume.folder import CARD, OutputFolder, read_json
 from headrace.engine.resume.markers import Markers
-from headrace.engine.resume.update import Update, take_over, with_copied_stores
+from headrace.engine.resume.update import WARNING_START, Update, take_over, with_copied_stores
 from headrace.engine.verdict import judge
 from headrace.errors import DeviceFaultError, DeviceMemoryError, InputError
 from headrace.storage.writing.durable import sync, writing
@@ -34,6 +34,8 @@ from headrace.urls import redact
 
 Progress = Callable[[int, int], None]
 """Called with the input bytes that are committed, and those of the whole job."""
+
+_NOTHING_TO_DO = "Nothing has changed, so the results and these figures are those of the earlier run. "
 
 
 class Attempt:
@@ -64,6 +66,8 @@ class Attempt:
         if prepared.update:
             self._switch_to_update(prepared.update)
         elif prepared.resumes:
+            if output.keeps_results:  # Later on, new markers would hide an edit since the update stopped.
+                output.refuse_users_files(prepared.manifest.results, updating=True)
             self._migrate()
         else:
             output.start_afresh(prepared.manifest)
@@ -84,8 +88,7 @@ class Attempt:
             if output.is_complete() and all(
                 (output.out / name).exists() for name in prepared.manifest.results
             ):
-                self.card = (read_json(output.out / CARD) or {}) | {"parts_resumed": self._resumed}
-                self.card.pop("update", None)
+                self.card = _with_nothing_to_do(read_json(output.out / CARD) or {}, self._resumed)
                 return
             output.withdraw()
         self.write_card("running")
@@ -212,7 +215,9 @@ class Attempt:
             self.write_card("failed", error=redact(str(error)))
         else:
             self.write_card("interrupted", error="")
-        return not self.output.has_results()
+        if self.output.has_results():  # The earlier results keep their trace.
+            self.metrics.clear()
+        return True
 
     def write_card(self, status: str, **more: Any) -> Card:
         update = self.prepared.update
@@ -359,6 +364,15 @@ class Attempt:
                 markers.path(part).unlink()
             sync(markers.folder)
         self._finished[step.name] -= parts
+
+
+def _with_nothing_to_do(card: Card, parts: int) -> Card:
+    """The card of a complete run, for a later one that finds all of it done."""
+    return {key: value for key, value in card.items() if key != "update"} | {
+        "parts_resumed": parts,
+        "verdict": _NOTHING_TO_DO + card.get("verdict", "").removeprefix(_NOTHING_TO_DO),
+        "warnings": [text for text in card.get("warnings", ()) if not text.startswith(WARNING_START)],
+    }
 
 
 def _staging_notice(step: Step) -> str:

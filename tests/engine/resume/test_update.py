@@ -238,6 +238,14 @@ def test_a_rewritten_reference_frame_redoes_every_part_and_another_frame_only_it
     assert "`reference` changed" in card["update"]["all_redone"]["fromreference"]
 
 
+def test_a_store_of_one_short_chunk_is_redone_for_a_plain_reason(tmp_path):
+    cube = make_cube(tmp_path / "cube", (2, 6, 8), (16, 6, 8))
+    nightly(Smoothed(boundary="nan"), cube)
+    append(cube, 30)
+    card = nightly(Smoothed(boundary="nan"), cube, update=True).card
+    assert "only one part" in card["update"]["all_redone"]["smoothed"]
+
+
 class Opaque(RowTotals):
     def plan(self, source):
         values = source.variable("values")

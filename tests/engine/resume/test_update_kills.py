@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 import zarr
 
+import headrace
 from support import runs
 from support.runs import COLUMNS, KILLS, PARTS
 
@@ -64,6 +65,7 @@ def test_the_parts_that_a_killed_update_finished_are_kept_after_further_growth(f
     grow(store, 48)
     assert forks.run(KINDS, store, out, {"kill_at_commit": 10}, update=True, prefetch=0)["killed"]
     assert_each_result_is_one_of(out, [old])
+    assert headrace.Result.open(out).card["unfinished_update"]["status"] == "running"
     finished = len(runs.markers(out))
     grow(store, 5)
     assert runs.run(KINDS, store, out, update=True).card["parts_resumed"] == finished > PARTS

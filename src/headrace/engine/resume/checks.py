@@ -73,10 +73,16 @@ def refuse_absent_chunks(steps: Sequence[Step]) -> None:
 
 def parts_with_lost_objects(step: Step, member: str, store: Path, finished: Iterable[int]) -> set[int]:
     """A part writes each of its chunks or shards, so an absent or empty one was lost, and would read as fill."""
-    lost = set()
-    for part in finished:
-        for name, array in step.layout.arrays[member].items():
-            paths = (object_path(store / name, place) for place, _ in array.objects(step.sides(part)))
-            if not all(path.is_file() and path.stat().st_size for path in paths):
-                lost.add(part)
-    return lost
+    return {
+        part
+        for part in finished
+        if not all(path.is_file() and path.stat().st_size for path in objects_of(step, member, store, part))
+    }
+
+
+def objects_of(step: Step, member: str, store: Path, part: int) -> Iterator[Path]:
+    """The chunks or shards that a part writes in a member's store."""
+    for name, array in step.layout.arrays[member].items():
+        folder = store / name
+        for place, _ in array.objects(step.sides(part)):
+            yield object_path(folder, place)

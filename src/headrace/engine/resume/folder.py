@@ -1,11 +1,12 @@
 """The output folder's own records: who is using it, which job it holds, and which files headrace wrote."""
 
 import json
+import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ MARKER_SUFFIX = ".part"
 _WORKING = ("temporary", "parts", "arrays")
 _NEXT = "next"
 _PROBE_SECONDS = 0.1  # Longer than `check_free` holds the lock.
+_STOPS = {
+    "running": "began at {}, and is still running or was killed.",
+    "interrupted": "was interrupted at {}.",
+    "failed": "failed at {}.",
+}
 
 
 @dataclass(frozen=True)
@@ -152,7 +158,7 @@ class OutputFolder:
     def refuse_users_files(self, names: Iterable[str], *, updating: bool = False) -> None:
         """Refuse to replace these results or pages if the user has put something in them or in their place."""
         for name in names:
-            for path in users_files(self.out / name, may_be_newer=updating):
+            for path in users_files(self.out / name, self._last_written(updating=updating)):
                 if path != self.out / name and (path / "zarr.json").exists():
                     raise InputError(
                         f"The array {path} was added or changed after the run, or was copied without its files' "
@@ -162,6 +168,19 @@ class OutputFolder:
                 raise InputError(
                     f"{path} exists, and headrace did not write it. Move it away, or choose another --out."
                 )
+
+    def _last_written(self, *, updating: bool) -> float:
+        """The Unix time after which headrace has written no chunk of a result.
+
+        A chunk comes before its marker, and before the card unless an update is unfinished. The card alone will
+        not do, since a run that finds nothing to do writes it again.
+        """
+        parts, card, times = self.working / "parts", self.out / CARD, [math.inf]
+        if parts.is_dir():
+            times.append(max(path.stat().st_mtime for path in (parts, *parts.glob("*/"))))
+        if card.exists() and not updating:
+            times.append(card.stat().st_mtime)
+        return min(times)
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -233,11 +252,23 @@ class OutputFolder:
             write_text(path, json.dumps(card, indent=1))
             return
         if self.keeps_results and self.has_results():
+            self.note_unfinished_update(card)
             return
         temporary = self.working / f".card{TEMPORARY_SUFFIX}"
         with writing(path):
             temporary.write_text(json.dumps(card, indent=None if card["status"] == "running" else 1), "utf-8")
             temporary.replace(path)
+
+    def note_unfinished_update(self, update_card: Mapping[str, Any]) -> None:
+        """Say in the card of the earlier results that an update of them is running, or how it stopped."""
+        card = read_json(self.out / CARD) or {}
+        status, written, error = update_card["status"], update_card["written"], update_card.get("error", "")
+        when = f"{datetime.fromisoformat(written):%Y-%m-%d %H:%M} UTC"
+        notice = f"These results may be out of date: an update {_STOPS[status].format(when)} {error}".strip()
+        earlier = card.get("unfinished_update", {}).get("notice")
+        card["warnings"] = [notice, *(text for text in card.get("warnings", ()) if text != earlier)]
+        card["unfinished_update"] = {"status": status, "written": written, "error": error, "notice": notice}
+        write_text(self.out / CARD, json.dumps(card, indent=1))
 
     def withdraw(self) -> None:
         """Remove the card and the pages, before anything that they vouch for changes."""
@@ -264,8 +295,8 @@ class OutputFolder:
             remove(self.working / "discarded")
             if (self.working / "temporary").exists():
                 (self.working / "temporary").rename(self.working / "discarded")
-                # A file may still be open on NFS.
-                shutil.rmtree(self.working / "discarded", ignore_errors=True)
+                with suppress(OSError):  # A file may still be open on NFS.
+                    remove(self.working / "discarded")
 
 
 def nearest_existing(path: Path) -> Path:

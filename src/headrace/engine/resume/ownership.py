@@ -16,19 +16,17 @@ _SIGNATURES = {
 _HEAD_BYTES = 4096
 
 
-def users_files(path: Path, *, may_be_newer: bool = False) -> list[Path]:
+def users_files(path: Path, written_seconds: float = math.inf) -> list[Path]:
     """What would be lost of the user's if the result, card or page at `path` were removed.
 
-    A result may be newer than the card where an update was killed between the two.
+    `written_seconds` is the Unix time at which headrace had written the last chunk.
     """
     if path.is_symlink():
         return [path]
     if not path.exists():
         return []
     if path.suffix == ".zarr":
-        # A result's metadata is written when its run begins, and the card when it ends.
-        card = path.with_name("run.json")
-        return foreign_paths(path, card.stat().st_mtime if card.exists() and not may_be_newer else math.inf)
+        return foreign_paths(path, written_seconds)
     if path.suffix == ".parquet":
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         return [file for file in files if not _is_result_table(file)]

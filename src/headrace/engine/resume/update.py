@@ -20,7 +20,7 @@ from headrace.engine.planning.staging import layout_key
 from headrace.engine.planning.step import Step, unfinished_store
 from headrace.engine.resume import format_1
 from headrace.engine.resume.basis import Basis, growing_files, read_bases
-from headrace.engine.resume.checks import parts_with_lost_objects
+from headrace.engine.resume.checks import objects_of, parts_with_lost_objects
 from headrace.engine.resume.folder import Manifest, OutputFolder
 from headrace.engine.resume.identity import Key, describe_change
 from headrace.engine.resume.markers import Markers, Stamps
@@ -40,6 +40,9 @@ _CAUSES = {
     "reads": "each part reads values of {subject!r} that are new, changed or moved",
 }
 _ONE_PART = "the earlier run had finished only one part, and the input has changed"
+_EDITED = "chunks of its result were changed after the run, or copied without their times"
+WARNING_START = "The update computes "
+"""How each warning about an update begins."""
 
 Causes = Counter[tuple[str, str]]
 """How many parts are done again for each cause, which is a key's kind and a clause."""
@@ -54,6 +57,8 @@ class Kept:
     """For each part that is kept, the number that it had."""
     cause: str = ""
     """Why no part is kept."""
+    edited: int = 0
+    """How many parts are done again only because someone has written to their results."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +71,9 @@ class Update:
     def warnings(self) -> Iterator[str]:
         for name, kept in self.kept.items():
             if kept.cause and not kept.step.stages_a_copy:
-                yield f"The update computes all of {name} again: {kept.cause}."
+                yield f"{WARNING_START}all of {name} again: {kept.cause}."
+            elif kept.edited:
+                yield f"{WARNING_START}{kept.edited} more of the parts of {name} again: {_EDITED}."
 
     def for_card(self, steps: Sequence[Step]) -> dict[str, Any]:
         total_bytes = kept_bytes = 0.0
@@ -132,20 +139,29 @@ class Comparison:
         before = replace(fresh, layout=Layout.from_json(self._found.decisions[layout_key(fresh.work)]))
         layout = continued(before.layout, fresh.layout)
         if layout is None:
-            return Kept(fresh, {}, "the input is now cut into other chunks")
+            was_whole = before.layout.grid.parts_total == 1
+            return Kept(fresh, {}, _ONE_PART if was_whole else "the input is now cut into other chunks")
         step = replace(fresh, layout=layout)
         for dim, length in enumerate(before.layout.grid.extent):
             if not self._settings.part_size and layout.grid.extent[dim] > length:
                 step = with_short_tail(step, dim)
         pairs, causes = self._with_equal_basis(step, before)
         parts = self._with_equal_stamps(step, pairs)
+        edited, markers = 0, Markers(step)
         for member in step.layout.arrays:
             store = _store_before(self._output, self._found, member)
             for part in parts_with_lost_objects(step, member, store, list(parts)):
                 del parts[part]
+            for part, old in list(parts.items()):
+                committed_ns = markers.path(old).stat().st_mtime_ns
+                if any(
+                    path.stat().st_mtime_ns > committed_ns for path in objects_of(step, member, store, part)
+                ):
+                    del parts[part]
+                    edited += 1
         if parts:
-            return Kept(step, parts)
-        return Kept(fresh, {}, self._commonest_cause(before, causes))
+            return Kept(step, parts, edited=edited)
+        return Kept(fresh, {}, _EDITED if edited else self._commonest_cause(before, causes))
 
     def _commonest_cause(self, before: Step, causes: Causes) -> str:
         (kind, cause), _ = max(causes.items(), key=lambda item: item[1], default=(("reads", ""), 0))
@@ -170,7 +186,8 @@ class Comparison:
             if self._same_identity:  # The plan is then the same, though its last bits may differ by machine.
                 keys = [key for key in keys if key.kind == "reads"]
             if keys and then:
-                key = keys[0]
+                # Other values explain a changed plan better than the name of one of its constants does.
+                key = next((key for key in keys if key.kind != "uses"), keys[0])
                 causes[key.kind, _cause(key, then.value(key, old), now.value(key, part))] += 1
             elif grid.part_region(part) == old_grid.part_region(old):
                 pairs[part] = old
