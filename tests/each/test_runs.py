@@ -190,6 +190,20 @@ def test_a_changed_store_beside_a_new_one_is_left_out_until_it_is_updated(data, 
     assert_joined(out, ["table"], by_name(data))
 
 
+def test_results_say_that_their_update_failed_until_one_succeeds(data, out):
+    run(["table"], data, out, each=True)
+    whole = (data / "b.zarr/zarr.json").read_text()
+    (data / "b.zarr/zarr.json").write_text("{")
+    with pytest.raises(InputError, match="earlier results are as they were"):
+        run(["table"], data, out, each=True, update=True)
+    card = headrace.Result.open(out).card
+    assert (card["status"], card["unfinished_update"]["status"]) == ("complete", "failed")
+    assert "b.zarr" in card["warnings"][0]
+    (data / "b.zarr/zarr.json").write_text(whole)
+    run(["table"], data, out, each=True, update=True)
+    assert "unfinished_update" not in headrace.Result.open(out).card
+
+
 def test_another_job_is_refused_until_it_overwrites(data, out):
     run(["table"], data / "a.zarr", out)
     with pytest.raises(InputError, match="without --each"):

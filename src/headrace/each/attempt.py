@@ -154,6 +154,8 @@ class EachAttempt:
         self.card = card | judge(card)
         if status == "complete" or not self._keeps_earlier_card:
             self.output.write_card(self.card)
+        elif self._plan.job.settings.update:
+            self.output.note_unfinished_update(self.card)
         return self.card
 
     def _stores(self, decode: str | None) -> Stores:
