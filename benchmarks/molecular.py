@@ -6,6 +6,7 @@ python -m benchmarks.molecular paper     one command for a paper's analyses, bes
 python -m benchmarks.molecular save      keep the inputs and the peers' times in --saved, for a machine without them
 
 Peers are timed on one core. Against a GPU their rate is multiplied by the host's cores, as if they scaled perfectly.
+RDKit's is not, since its clustering is one Python loop.
 """
 
 import argparse
@@ -98,7 +99,8 @@ class Bench:
             for key, each in self.real.items()
             if key.startswith(f"seconds/{job}/")
         }
-        peer, cores = min(times, key=times.get), usable_cores() if self.on_gpu else 1
+        peer = min(times, key=times.get)
+        cores = usable_cores() if self.on_gpu and peer != "RDKit" else 1
         print(
             f"{job:<27}{route:<22}{1 / seconds:>11.4g} {unit}/s  {peer} on one core {1 / times[peer]:.4g}/s, "
             f"on {cores}: {times[peer] / cores / seconds:.1f} times",
@@ -235,7 +237,7 @@ def paper_in_mdtraj(bench, result, count):
         np.testing.assert_allclose(result.table(name)[name][:10], expected[name], rtol=1e-3, atol=1e-2)
     np.testing.assert_allclose(result.table("contacts")["count"][:10], expected["contacts"], atol=1)
     np.save(bench.folder / "bonds.npy", files.bonds)
-    count = min(count, 200)
+    count = min(count, 50 if bench.on_gpu else 200)
     command = ["benchmarks.molecular_peers", files.repeated(count), structure, bench.folder / "bonds.npy"]
     print(f"mdtraj, {count} frames: {timed_command(command, OMP_NUM_THREADS='1', OPENBLAS_NUM_THREADS='1')}")
 
