@@ -5,6 +5,7 @@ import shutil
 from collections import namedtuple
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import zarr
 
@@ -181,3 +182,12 @@ def test_new_compounds_leave_the_old_parts_of_a_search_and_of_butina(tmp_path):
     updated = headrace.run(names, store, tmp_path / "out", update=True, **job)
     assert updated.card["parts_resumed"] == 2
     assert_same_tables(updated, headrace.run(names, store, tmp_path / "fresh", **job))
+
+
+def test_an_rmsf_table_from_before_it_had_names_still_verifies(peptide, tmp_path):
+    result = run("rmsf", peptide.write(tmp_path / "md.zarr"), tmp_path)
+    table, path = result.table(), result.out / "rmsf.parquet"
+    pq.write_table(table.select(["atom", "rmsf"]), path)
+    assert headrace.verify(result.out).ok
+    pq.write_table(table.drop_columns("rmsf"), path)
+    assert not headrace.verify(result.out).ok
