@@ -81,7 +81,7 @@ def test_an_object_is_whole_where_the_system_takes_a_few_bytes_at_a_time(tmp_pat
     monkeypatch.setattr(os, "writev", lambda file, buffers: os.write(file, b"".join(buffers)[:7]))
     array, values = TileArray(("x",), (40,), "int64", (10,), (40,), "zstd"), np.arange(40)
     create_array(zarr.create_group(tmp_path / "store"), "v", array, None, {})
-    ObjectWriter(tmp_path / "store" / "v", array, None, tmp_path).write((0,), values)
+    ObjectWriter(tmp_path / "store" / "v", array, None, tmp_path).write((0,), values).put_in_place()
     assert (zarr.open_array(tmp_path / "store" / "v")[:] == values).all()
 
 

@@ -29,7 +29,7 @@ class HostStream:
         target[offset : offset + count] = slab[:count]
 
     def download(self, slab: Slab, source: Array, offset: int) -> None:
-        slab[:] = source.reshape(-1).view(np.uint8)[offset : offset + len(slab)]
+        slab[:] = source.ravel().view(np.uint8)[offset : offset + len(slab)]
 
     def launch(self, work: Callable[[], T]) -> Callable[[], T]:
         result = work()

@@ -12,7 +12,7 @@ from headrace.report.folder import replace_file
 
 TRACE = "trace.json"
 
-_TRACK_ORDER = ("reader", "upload", "lane", "writer", "commit")
+_TRACK_ORDER = ("reader", "upload", "lane", "writer", "flusher", "commit")
 _START = attrgetter("start")
 
 

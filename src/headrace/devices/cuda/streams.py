@@ -107,6 +107,9 @@ class CudaStream:
         _check(_driver().cuMemcpyAsync(target.data.ptr + offset, slab.ctypes.data, count, self._native.ptr))
 
     def download(self, slab: Slab, source: Array, offset: int) -> None:
+        if not source.flags.c_contiguous:
+            with self._native:  # The pool lends the copy's memory again only to later work on this stream.
+                source = source.copy()
         _check(
             _driver().cuMemcpyAsync(slab.ctypes.data, source.data.ptr + offset, len(slab), self._native.ptr)
         )

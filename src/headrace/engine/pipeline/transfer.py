@@ -92,9 +92,11 @@ class Channel:
 
     @ranged("download")
     def borrow(self, array: Array) -> NDArray[Any]:
-        """A contiguous array on the host, until the next download. One that fits is left in the slab."""
+        """An array on the host, until the next download. One that fits is left in the slab."""
         if array.nbytes > self._slab_bytes:
-            return self.download([array])[0]
+            packed = self.stream.launch(lambda: self.device.xp.asarray(array, order="C"))
+            self.stream.mark().wait()
+            return self.download([packed()])[0]
         landed = self._own_slab()[: array.nbytes]
         self.stream.download(landed, array, 0)
         self.stream.mark().wait()

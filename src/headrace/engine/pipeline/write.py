@@ -1,8 +1,10 @@
 """Getting a batch's outputs off the device: into Zarr chunks, or onto the host for its part's marker."""
 
+import functools
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from headrace.engine.planning.schedule import Schedule, writer_slab_bytes
 from headrace.engine.planning.step import Step
 from headrace.engine.sinks.base import Key
 from headrace.outputs import Partial
-from headrace.storage.writing.object_writer import ObjectWriter
+from headrace.storage.writing.object_writer import Draft, ObjectWriter
 from headrace.workload import Array
 
 
@@ -33,10 +35,15 @@ class _Object(NamedTuple):
 
 class _Written(NamedTuple):
     track: str
-    path: Path
-    stored_bytes: int
+    draft: Draft
     start: float
     downloaded: float
+    end: float
+
+
+class _Flushed(NamedTuple):
+    track: str
+    start: float
     end: float
 
 
@@ -47,8 +54,10 @@ class Writer:
         self, step: Step, schedule: Schedule, device: Device, slabs: SlabSource, resources: ExitStack
     ) -> None:
         self._split, self._device = step.work.split, device
-        # Further writers wait for the disk. If all computed at once, the GIL's holder would often lose its core.
-        self._cores = threading.Semaphore(schedule.readers + 1)
+        # A file system ends many flushes at once. Writers that waited for their own would all compress, and all
+        # wait, at the same times, so that the cores and the disk took turns.
+        flushers = ThreadPoolExecutor(2 * schedule.writers or 1, "headrace flusher")
+        self._flushers = resources.enter_context(flushers)
         slab_bytes = writer_slab_bytes(step.layout)
         channels = [
             resources.enter_context(open_channel(device, slabs, "writer", number, slab_bytes))
@@ -85,19 +94,27 @@ class Writer:
         objects = self._objects(outputs, dict(zip(self._split, region, strict=True)))
         if not objects:
             return set()
-        folders, seconds = set(), {"download": 0.0, "write": 0.0}
-        for item, done in zip(objects, self._threads.map(self._write_object, objects), strict=True):
+        flushes: list[Future[_Flushed]] = []
+        try:
+            written = self._threads.map(functools.partial(self._write_object, flushes=flushes), objects)
+            writing_seconds = time.perf_counter() - begun
+        finally:
+            wait(flushes)
+        for flushed in flushes:
+            record.span("write", *flushed.result())
+        record.held_seconds["write"] += time.perf_counter() - begun - writing_seconds
+        seconds = {"download": 0.0, "write": 0.0}
+        for item, done in zip(objects, written, strict=True):
             if not self._device.shares_host_memory:
                 record.span("download", done.track, done.start, done.downloaded, item.values.nbytes)
                 record.counts["downloaded_bytes"] += item.values.nbytes
                 seconds["download"] += done.downloaded - done.start
-            record.span("write", done.track, done.downloaded, done.end, done.stored_bytes)
-            record.counts["written_bytes"] += done.stored_bytes
+            record.span("write", done.track, done.downloaded, done.end, done.draft.stored_bytes)
+            record.counts["written_bytes"] += done.draft.stored_bytes
             seconds["write"] += done.end - done.downloaded
-            folders.add(done.path.parent)
         for stage, share in seconds.items():
-            record.held_seconds[stage] += (time.perf_counter() - begun) * share / sum(seconds.values())
-        return folders
+            record.held_seconds[stage] += writing_seconds * share / sum(seconds.values())
+        return {done.draft.path.parent for done in written}
 
     def _objects(self, outputs: Outputs, sides: Mapping[str, slice]) -> list[_Object]:
         objects = []
@@ -108,16 +125,18 @@ class Writer:
         return objects
 
     @ranged("write")
-    def _write_object(self, channel: Channel, item: _Object) -> _Written:
-        start, values = time.perf_counter(), item.values
-        if not self._device.shares_host_memory:
-            if not values.flags.c_contiguous:
-                packed = channel.stream.launch(lambda: self._device.xp.asarray(item.values, order="C"))
-                channel.stream.mark().wait()
-                values = packed()
-            values = channel.borrow(values)
+    def _write_object(self, channel: Channel, item: _Object, flushes: list[Future[_Flushed]]) -> _Written:
+        start = time.perf_counter()
+        values = item.values if self._device.shares_host_memory else channel.borrow(item.values)
         downloaded = time.perf_counter()
-        path, stored_bytes = item.writer.write(item.place, values, self._cores)
-        return _Written(
-            f"writer {channel.number}", path, stored_bytes, start, downloaded, time.perf_counter()
-        )
+        draft = item.writer.write(item.place, values)
+        flushes.append(self._flushers.submit(_flush, draft))
+        return _Written(f"writer {channel.number}", draft, start, downloaded, time.perf_counter())
+
+
+def _flush(draft: Draft) -> _Flushed:
+    start = time.perf_counter()
+    draft.put_in_place()
+    return _Flushed(
+        f"flusher {threading.current_thread().name.rpartition('_')[2]}", start, time.perf_counter()
+    )

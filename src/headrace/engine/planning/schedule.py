@@ -198,7 +198,9 @@ class Scheduler:
         in_lanes = lanes * lane_bytes(coverage, batch, self.formats, self.machine.kind, schedule.decode)
         objects = [array.object_bytes for arrays in self.layout.arrays.values() for array in arrays.values()]
         written = lanes * self.layout.written_bytes(batch)
-        writers = min(2 * schedule.readers, math.ceil(written / min(objects))) if objects else 0
+        # A few more than the cores, since each waits for its downloads. Many more take the core of the GIL's holder.
+        most_writers = schedule.readers + math.ceil(schedule.readers / 4)
+        writers = min(most_writers, math.ceil(written / min(objects))) if objects else 0
         forms = self.formats.values()
         host = schedule.readers * max(form.scratch_bytes for form in forms)
         host += writers * 3 * max(objects, default=0)

@@ -7,9 +7,8 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -19,11 +18,28 @@ from numpy.typing import NDArray
 
 from headrace.codecs.interface import Buffer
 from headrace.storage.writing.creation import BLOSC_LEVEL, ZSTD_LEVEL
-from headrace.storage.writing.durable import flush, writing
+from headrace.storage.writing.durable import sync, writing
 from headrace.storage.writing.tiles import TileArray, default_fill, object_path
 
-_ANY_CORE = nullcontext()
 _MOST_BUFFERS = 1024  # IOV_MAX
+
+
+class Draft(NamedTuple):
+    """An object that is written, but neither on the disk for sure nor in its place."""
+
+    temporary: Path
+    path: Path
+    stored_bytes: int
+
+    def put_in_place(self) -> None:
+        """Its name is durable only after `sync_names`."""
+        with writing(self.path):
+            sync(self.temporary)
+            try:
+                self.temporary.replace(self.path)
+            except FileNotFoundError:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.temporary.replace(self.path)
 
 
 class ObjectWriter:
@@ -35,31 +51,17 @@ class ObjectWriter:
         self._per_thread = threading.local()
         self._name, self._numbers = uuid.uuid4().hex, itertools.count()
 
-    def write(
-        self, place: tuple[int, ...], values: NDArray[Any], core: AbstractContextManager[Any] = _ANY_CORE
-    ) -> tuple[Path, int]:
-        """Returns the file and its size. Its name is durable only after `sync_names`.
-
-        `core` is held while the thread computes and copies, but not while it waits for the disk.
-        """
+    def write(self, place: tuple[int, ...], values: NDArray[Any]) -> Draft:
         path = object_path(self.folder, place)
         temporary = self._temporaries / f"{self._name}-{next(self._numbers)}"
+        content = self._shard(values) if self.array.shards else self._chunk(values)
         with writing(path):
-            with ExitStack() as stack:
-                with core:
-                    content = self._shard(values) if self.array.shards else self._chunk(values)
-                    # Unbuffered, since each further system call means waiting for the GIL again.
-                    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-                    stack.callback(os.close, descriptor)
-                    size_bytes = _write_all(descriptor, content)
-                    del content
-                flush(descriptor)
+            # Unbuffered, since each further system call means waiting for the GIL again.
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             try:
-                temporary.replace(path)
-            except FileNotFoundError:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                temporary.replace(path)
-        return path, size_bytes
+                return Draft(temporary, path, _write_all(descriptor, content))
+            finally:
+                os.close(descriptor)
 
     def _chunk(self, values: NDArray[Any]) -> list[Buffer]:
         """Its bytes in pieces. Joining them would hold the GIL, and keep every other writer waiting."""
