@@ -51,7 +51,7 @@ _REMEDIES = {
     "upload": (_DEEPER, _FEWER),
     "compute": (_DEEPER, _SMALLER, _LARGER),
     "download": (_LARGER, _DEEPER),
-    "write": (_MORE, _DEEPER),  # There are two writers for each reader.
+    "write": (_MORE, _DEEPER),  # The writers follow the readers in number.
     "overhead": (_LARGER, _SMALLER),
 }
 
