@@ -8,6 +8,7 @@ from headrace import flows
 from headrace.cli.starting import importing
 from headrace.cli.terminal import Bars, of_the_budget, print_json, print_markdown, warn
 from headrace.flows import server
+from headrace.flows.checking import check_early
 from headrace.jobfile import Spec, options_of
 
 if TYPE_CHECKING:
@@ -25,13 +26,13 @@ def execute_run(spec: Spec, bars: Bars, *, direct: bool) -> "Result":
     bars.begin("Opening the input, and starting the device")
     streaming, tuning = bars.bar("Running"), bars.bar("Tuning", of_the_budget)
     if not direct:
-        request.check()
+        check_early(request)
         with _prefect(bars, stream=streaming, tune=tuning):
             return flows.run_flow.call_checked(request)
     if request.options.tune:
         from headrace.api.tune import tune_if_needed
 
-        request.check()  # A job that the run would refuse is not worth a sweep.
+        check_early(request)  # A job that the run would refuse is not worth a sweep.
         tune_if_needed(request.planned, request.options.budget, tuning)
     return run_job(request.planned, streaming, request.options.price_per_hour)
 
@@ -46,7 +47,7 @@ def execute_sweep(spec: Spec, bars: Bars, *, direct: bool) -> "Tuning":
     request, progress = SweepRequest(spec), bars.bar("Tuning", of_the_budget)
     if direct:
         return run_sweep(request.sweep, request.planned, progress)
-    request.check()
+    check_early(request)
     with _prefect(bars, tune=progress):
         return flows.tune_flow.call_checked(request)
 
