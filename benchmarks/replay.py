@@ -8,7 +8,8 @@ import random
 import statistics
 from dataclasses import replace
 
-from headrace.tuning.search.space import nearest_step
+from headrace.settings import TUNED
+from headrace.tuning.search.space import nearest_step, other_values
 from headrace.tuning.search.strategy import search
 from headrace.tuning.search.trials import Point, Trial
 from headrace.units import parse_bytes
@@ -16,14 +17,21 @@ from headrace.units import parse_bytes
 _SIZES = {"batch_size": parse_bytes, "prefetch": lambda depth: depth + 1, "readers": int}
 
 
+def _point(entry):
+    return Point(*(entry[name] for name in TUNED), tuple(entry.get("params", {}).items()))
+
+
 class Recording:
-    """A space for the search. A point's true rate is the median of what was recorded for it."""
+    """A space for the search. A point's true rate is the median of what was recorded for it.
+
+    The highest of many noisy rates is too high. So `best_rate` is the highest once each has lost a standard error.
+    """
 
     def __init__(self, path):
         self.saved = json.loads(path.read_text())
-        self.points = {
-            Point(*(entry[name] for name in Point.__annotations__)): entry for entry in self.saved["points"]
-        }
+        columns = self.saved.get("columns")
+        entries = [dict(zip(columns, row, strict=True)) if columns else row for row in self.saved["points"]]
+        self.points = {_point(entry): entry for entry in entries}
         self.rates = {point: statistics.median(entry["rates"]) for point, entry in self.points.items()}
         self.ladders = {
             name: {
@@ -36,22 +44,59 @@ class Recording:
             list(map(math.log, entry["rates"])) for entry in self.points.values() if all(entry["rates"])
         ]
         self.noise = math.sqrt(statistics.fmean(map(statistics.variance, repeats)))
+        self.best_rate = max(
+            rate * math.exp(-self.noise / math.sqrt(len(self.points[point]["rates"])))
+            for point, rate in self.rates.items()
+        )
+        usual = self.saved["rule_of_thumb"]
+        if "rates" in usual and _point(usual) not in self.points:
+            self.points[_point(usual)], self.rates[_point(usual)] = usual, statistics.median(usual["rates"])
         self.listed = [min(self.points, key=self._distance_from_the_rule_of_thumb)]
+        self.candidates = {
+            key: sorted({dict(point.params)[key] for point in self.points})
+            for key, _ in self.listed[0].params
+        }
+
+    @property
+    def default(self):
+        return self.listed[0]
 
     def _distance_from_the_rule_of_thumb(self, point):
         usual = self.saved["rule_of_thumb"]
-        return sum(
+        return (point.params != _point(usual).params) + sum(
             abs(math.log(size(getattr(point, name)) / size(usual[name]))) for name, size in _SIZES.items()
         )
 
     def moved(self, point, move):
         changes = {
-            name: nearest_step(ladder, ladder[getattr(point, name)], factor)
+            name: nearest_step(ladder, _SIZES[name](getattr(point, name)), factor)
             for (name, ladder), factor in zip(self.ladders.items(), move, strict=True)
             if factor != 1
         }
-        moved = replace(point, **changes)
-        return moved if self.points.get(moved, {}).get("status") == "ok" else None
+        return self._on_the_grid(replace(point, **changes)) if None not in changes.values() else None
+
+    def retuned(self, point, *, far):
+        changes = [
+            (key, value)
+            for key, now in point.params
+            for value in other_values(self.candidates[key], now, far=far)
+        ]
+        others = [
+            replace(point, params=tuple((dict(point.params) | {key: value}).items()))
+            for key, value in changes
+        ]
+        return [(other, str(other.params)) for other in filter(None, map(self._on_the_grid, others))]
+
+    def _on_the_grid(self, point):
+        """The rule of thumb may lie between the grid's values."""
+        nearest = {
+            name: min(
+                ladder, key=lambda value: abs(math.log(ladder[value] / _SIZES[name](getattr(point, name))))
+            )
+            for name, ladder in self.ladders.items()
+        }
+        point = replace(point, **nearest)
+        return point if self.points.get(point, {}).get("status") == "ok" else None
 
     def alternatives(self, point):
         return []
@@ -63,7 +108,7 @@ class Recording:
         return self.points[point]["memory_bytes"]
 
     def share_of_the_best(self, point):
-        return self.rates[point] / max(self.rates.values())
+        return min(self.rates[point] / self.best_rate, 1)
 
 
 class ReplayEvaluator:
@@ -106,19 +151,22 @@ def by_chance(recording, evaluator):
 
 
 def by_optuna(recording, evaluator):
-    """TPE over each setting's rank, from the same start, with few random trials since the budget has few."""
+    """TPE over each setting's rank, after a trial of the same start. Few trials are random, as there are few."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=evaluator.random.getrandbits(31))
     study, (start,) = optuna.create_study(direction="maximize", sampler=sampler), recording.listed
-    values = {name: list(ladder) for name, ladder in recording.ladders.items()}
-    study.enqueue_trial({name: entry.index(getattr(start, name)) for name, entry in values.items()})
+    evaluator.measure(start)
+    values = {name: list(ladder) for name, ladder in recording.ladders.items()} | recording.candidates
     for _ in recording.points:
         asked = study.ask()
-        point = replace(
-            start, **{n: entry[asked.suggest_int(n, 0, len(entry) - 1)] for n, entry in values.items()}
-        )
+        chosen = {name: entry[asked.suggest_int(name, 0, len(entry) - 1)] for name, entry in values.items()}
+        params = tuple((key, chosen.pop(key)) for key in recording.candidates)
+        point = replace(start, **chosen, params=params)
+        if point not in recording.points:  # It does not fit the memory, which takes no time to learn.
+            study.tell(asked, 0)
+            continue
         if not (trial := evaluator.measure(point)):
             break
         study.tell(asked, trial.bytes_per_second)

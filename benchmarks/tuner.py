@@ -1,4 +1,4 @@
-"""Every benchmark of the tuner in turn, on generated data. The grids are saved in DIR.
+"""The benchmarks of the search, the verdicts and the spans in turn, on generated data. The grids are saved in DIR.
 
 python -m benchmarks.tuner DIR [--device cuda] [--size 16GiB] [--stores FOLDER]
 """

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BeforeValidator, Field, WithJsonSchema
 from pydantic.fields import FieldInfo
 
-from headrace.jobfile import Options
+from headrace.jobfile import AllOptions
 from headrace.settings import Settings
 
 R = TypeVar("R")
@@ -60,7 +60,7 @@ def with_form(fn: Callable[..., R], listable: Collection[str]) -> Callable[..., 
 def _settings() -> dict[str, tuple[FieldInfo, list[Schema]]]:
     """Each setting and option, with the kinds of value that its model takes."""
     settings = {}
-    for model in (Settings, Options):
+    for model in (Settings, AllOptions):
         schemas = model.model_json_schema()["properties"]
         for name, field in model.model_fields.items():
             kinds = [_bare(kind) for kind in schemas[name].get("anyOf", [schemas[name]])]

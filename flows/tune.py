@@ -37,8 +37,8 @@ def tune_flow(
         own_folder: Write into a new folder inside `out`. Scheduled sweeps do so unless this is false.
         credentials: The block with the keys to the buckets, such as aws-credentials/lab; a list of blocks; or
             a table from URLs to blocks.
-        **settings: The other keys of a job file: the fields of `headrace.Settings`, `budget`, `price_per_hour`
-            and `counters`. Each tuned setting may be a list.
+        **settings: The other keys of a job file: the fields of `headrace.Settings`, `budget`, `price_per_hour`,
+            `counters` and `vary`. Each tuned setting may be a list.
 
     Returns:
         The sweep's outcome.

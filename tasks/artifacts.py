@@ -39,7 +39,11 @@ def publish_sweep(out: str, trials: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _trial(trial: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: trial[name] for name in _TRIAL_COLUMNS} | _phases(lambda stage: trial[f"{stage}_seconds"])
+    params = [name for name in trial if name.startswith("param.")]
+    shown = {name: trial[name] for name in (*_TRIAL_COLUMNS, *params)}
+    if trial.get("max_error") is not None:  # As text, since JSON has no infinity.
+        shown["max_error"] = f"{trial['max_error']:.3g}"
+    return shown | _phases(lambda stage: trial[f"{stage}_seconds"])
 
 
 def _phases(seconds: Callable[[str], float | None]) -> dict[str, float]:

@@ -33,7 +33,7 @@ def tune(job: "Spec | SweepRequest") -> str:
 
     request = job if isinstance(job, sweeps.SweepRequest) else sweeps.SweepRequest(job)
     with progress_of("tune") as progress:
-        tuning = sweeps.run_sweep(request.sweep, request.planned, progress)
+        tuning = sweeps.run_sweep(request.sweep, request.planned, progress, direct=False)
     log_sweep(tuning.card)
     return str(tuning.out)
 
@@ -60,7 +60,7 @@ def tune_if_needed(job: Spec | RunRequest) -> str | None:
 
     request = job if isinstance(job, RunRequest) else RunRequest(job)
     with progress_of("tune") as progress:
-        tuning = sweeps.tune_if_needed(request.planned, request.options.budget, progress)
+        tuning = sweeps.tune_if_needed(request.planned, request.options.budget, progress, direct=False)
     pass_on(job)
     if tuning is None:
         return None

@@ -37,6 +37,18 @@ def _own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HEADRACE_HOME", str(tmp_path_factory.mktemp("home")))
 
 
+@pytest.fixture(autouse=True)
+def _no_rehearsal(request, monkeypatch):
+    """A sweep ends by starting a process, which only the tests of its prediction need."""
+    if "rehearsing" not in request.fixturenames:
+        monkeypatch.setattr("headrace.tuning.rehearsal.starting_and_ending_seconds", lambda *_, direct: 1.0)
+
+
+@pytest.fixture
+def rehearsing():
+    """Sweeps rehearse their command, as they do outside tests."""
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -51,7 +51,14 @@ class Options(BaseModel):
     """After a sweep, read the kernels' hardware counters with Nsight Compute."""
 
 
-_KEYS = (*_REQUIRED, "out", "params", "source", *Settings.model_fields, *Options.model_fields)
+class AllOptions(Options):
+    """With the one that is a table, and so has a flag of its own."""
+
+    vary: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(default_factory=dict)]
+    """Values of a parameter that changes the answer. A sweep gives the speed and the error of each, and saves none."""
+
+
+_KEYS = (*_REQUIRED, "out", "params", "source", *Settings.model_fields, *AllOptions.model_fields)
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ def job_spec(
         params: The workloads' parameters.
         job: A job file.
         **given: Any other key of a job file: `source`, a field of `headrace.Settings`, `tune`, `budget`,
-            `price_per_hour` or `counters`.
+            `price_per_hour`, `counters` or `vary`.
 
     Returns:
         The job, with absolute paths.
@@ -115,6 +122,9 @@ def job_spec(
     workloads, layers = load_workloads(spec["workload"]), _with_latest_topology(layers)
     source = _merged_source(layers)
     spec["params"] = _merged_params(workloads, layers, source)
+    if spec.get("vary"):
+        folder = next(layer.folder for layer in reversed(layers) if "vary" in layer.values)
+        spec["vary"] = _anchored_vary(options_of(spec).vary, workloads, folder)
     spec.setdefault("out", str(layers[0].folder / default_output(workloads, spec["store"])))
     return spec | {"source": source} if source or "source" in spec else spec
 
@@ -123,8 +133,8 @@ def is_job_file(name: str | Path) -> bool:
     return str(name).lower().endswith(".toml")
 
 
-def options_of(spec: Spec) -> Options:
-    return validated(Options, _picked(spec, Options.model_fields), "option")
+def options_of(spec: Spec) -> AllOptions:
+    return validated(AllOptions, _picked(spec, AllOptions.model_fields), "option")
 
 
 def job_of(spec: Spec) -> Job:
@@ -219,6 +229,25 @@ def _anchored_workload(item: Any, folder: Path) -> Any:
         return item
     file, _, name = item.rpartition(":")
     return f"{_absolute(file, folder)}:{name}" if file.endswith(".py") else item
+
+
+def _anchored_vary(
+    vary: Mapping[str, list[Any]], workloads: list[Workload | type[Workload]], folder: Path
+) -> dict[str, list[Any]]:
+    """The values of parameters that name files count from `folder`."""
+    paths = {
+        key
+        for cls in map(class_of, workloads)
+        for name, field in cls.model_fields.items()
+        if Path in (field.annotation, *get_args(field.annotation))
+        for key in (name, f"{cls.name}.{name}")
+    }
+    return {
+        key: [
+            _absolute(one, folder) if key in paths and isinstance(one, str | Path) else one for one in values
+        ]
+        for key, values in vary.items()
+    }
 
 
 def _absolute(path: str | Path, folder: Path) -> str:

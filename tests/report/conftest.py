@@ -177,9 +177,17 @@ def _tuning(name, trial_count):
         **{"startup_seconds": 2, "lock_wait_seconds": 0, "trials_total": trial_count, "trials_resumed": 0},
         **{"best": best, "bytes_per_second": 30e9, "spread": 0.03, "bottleneck": "read", "ties": []},
         **{"verdict": f"Reading {name} is the limit.", "command": f"headrace run rmsd '{name}' --prefetch 4"},
-        **{"baseline": {"settings": serial, "bytes_per_second": 2e9}, "speedup": 15, "untimed": 0},
+        **{"baseline": {"settings": serial, "bytes_per_second": 2e9}, "serial_speedup": 15, "untimed": 0},
+        **{"default": {"settings": best | {"readers": 4}, "bytes_per_second": 20e9}, "beats_default": True},
+        **{"default_bytes_per_second": 20e9, "speedup": 1.5, "speedup_uncertainty": 0.07, "payback_runs": 3},
+        **{"defaults_are_fine": False, "command_kind": "direct", "command_seconds": 1800},
+        "vary": [
+            {"params": {name: value}, "bytes_per_second": rate, "speedup": rate / 30e9, "detail": ""}
+            | {"max_error": error, "finite": error is not None}
+            for value, rate, error in (("full", 30e9, 0), ("half", 45e9, 0.002), ("tiny", 60e9, None))
+        ],
         "largest_batch_bytes": 256 * MiB,
-        "prediction": {"seconds": 1800, "input_bytes": 50_000 * GiB, "basis": "From a sample."},
+        "prediction": {"seconds": 1700, "input_bytes": 50_000 * GiB, "basis": "From a sample."},
         "advice": [
             {"kind": "storage", "text": f"Move {name}.", "gain": 1.6, "basis": "bound", "command": name}
         ],

@@ -59,8 +59,9 @@ def test_a_sweep_draws_every_chart_and_leads_with_the_verdict(swept, look):
     seen = look(swept(), price_per_hour=3)
     assert seen.drawn() == SWEEP_CHARTS
     top = seen.text("header")
-    wanted = ["Reading made-up is the limit.", "--prefetch 4", "15×", "30 min", "1.50"]
+    wanted = ["Reading made-up is the limit.", "1.50× ± 0.07", "30 min", "3 runs", "at 3.00", "--prefetch 4"]
     assert sorted(wanted, key=top.index) == wanted
+    assert all(text in seen.text("#tuning table") for text in ("made-up=half", "1.5×", "0.002", "unbounded"))
     best = seen.traces("throughput")[1]
     assert (best["x"], best["y"]) == ([2**26, 2**28], [16, 30])
     assert (best["error_y"]["arrayminus"], best["error_y"]["array"]) == ([0, 2], [0, 3])
@@ -115,6 +116,7 @@ def test_users_text_stays_text_in_the_results_of_a_run(tmp_path, look):
     assert seen.text("#results :is(th, td, option)").split("\n") == [MARKUP, MARKUP, "<script>", "negated"]
     assert seen.traces("line")[0]["y"] == [1, 0, 0, 0, 0, 0]
     assert MARKUP in seen.text("#warnings")
+    assert MARKUP in seen.text("#methods")
     assert seen.page.locator("main img, main b").count() == 0
     seen.page.select_option("#results select", label="negated")
     assert seen.traces("map")[0]["z"][0][0] == -1
@@ -172,7 +174,29 @@ def test_a_real_sweep_and_its_run_share_one_page(store, tmp_path, look):
     assert seen.drawn() == ["throughput", "memory", "heat", "timeline"]
     assert seen.text("#verdict").strip() == result.card["verdict"].replace("`", "")
     assert (
-        seen.text("header .command code") == json.loads((result.out / "tuning.json").read_text())["command"]
+        seen.text("#speed .command code") == json.loads((result.out / "tuning.json").read_text())["command"]
     )
     assert seen.page.locator("#trials tbody tr").count() == len(tuning.trials())
     assert "stats.parquet" in seen.text("#results")
+
+
+def test_a_runs_page_has_results_warnings_and_methods_before_its_speed(ran, edit, look):
+    edit(ran / "run.json", warnings=["Mind the gap."], startup_seconds=1.25)
+    seen = look(ran, width=375)
+    anchors = seen.page.locator("main section").evaluate_all("all => all.map((section) => section.id)")
+    assert anchors[:5] == ["results", "warnings", "methods", "speed", "limits"]
+    assert "1 warning to read" in seen.text("header")
+    assert "/s" not in seen.text("header")
+    assert "Start-up1.25 s" in seen.text("#speed .figures")
+    methods = seen.text("#methods p")
+    for words in (
+        "values.zarr",
+        "60 × 4 values of float64",
+        "NaN left out",
+        "std = divisor n",
+        headrace.__version__,
+    ):
+        assert words in methods
+    seen.page.locator("#methods button").click()
+    assert seen.page.evaluate("getSelection().toString()") == methods
+    assert seen.page.evaluate("document.documentElement.scrollWidth") == 375

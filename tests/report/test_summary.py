@@ -26,16 +26,33 @@ def test_a_run_gives_its_verdict_its_step_times_and_its_files(ran):
 def test_a_sweep_gives_the_command_the_prediction_and_the_best_trials_by_their_median(swept):
     text = summary(swept(), price_per_hour=3)
     assert "```sh\nheadrace run rmsd 'made-up' --prefetch 4\n```" in text
-    assert "Speed-up: **15×**" in text
-    assert "Predicted time: **30 min**" in text
+    assert "Speed-up: **1.50× ± 0.07** (over the defaults, 20 GB/s)" in text
+    assert "Whole command: **30 min** (predicted for all 48.83 TiB, with --direct)" in text
+    assert "Pays after: **3 runs**" in text
+    assert "| made-up=half | 45 GB/s | 1.5× | 0.002 |" in text
     assert "Predicted cost: **1.50**" in text
     assert "| --- | --: | --: |\n| 256 MiB | 4 | 8 | 2 | device | 30 GB/s | 3 |\n| 256 MiB | 2 | 8 |" in text
     assert "Move made-up. (up to 1.6× as fast)" in text
     assert "largest batch that fitted in memory was 256 MiB" in text
 
 
+def test_an_older_sweeps_speed_up_over_serial_does_not_pass_for_one_over_the_defaults(swept):
+    path = swept() / "tuning.json"
+    card = json.loads(path.read_text())
+    newer = ("default_", "defaults_", "speedup_", "serial_", "payback", "command_", "vary")
+    path.write_text(
+        json.dumps({key: card[key] for key in card if not key.startswith(newer)} | {"speedup": 15})
+    )
+    text = summary(path.parent)
+    assert "Speed-up: **1.50×** (over the defaults" in text
+    assert "Predicted time: **28.3 min**" in text
+    assert "Defaults" in write_report(path.parent).read_text()
+
+
 def test_a_sweep_remembers_its_price_until_another_is_given(swept):
-    out = swept(prediction={"seconds": 0.9, "input_bytes": 1, "price_per_hour": 2, "basis": ""})
+    out = swept(
+        prediction={"seconds": 0.9, "input_bytes": 1, "price_per_hour": 2, "basis": ""}, command_seconds=0.9
+    )
     assert "**0.0005** (at 2.00 an hour)" in summary(out)
     assert "**0.001** (at 4.00 an hour)" in summary(out, 4)
 
@@ -52,8 +69,8 @@ def test_a_run_borrows_figures_only_from_a_sweep_of_the_same_job(ran, swept):
     assert "This earlier sweep (complete) was of rmsd on made-up" in summary(ran)
     card = json.loads((ran / "run.json").read_text())
     swept(out=ran, **{key: card[key] for key in ("store", "workloads", "hardware")})
-    assert "Speed-up when tuned: **15×**" in summary(ran)
-    assert "(30 min predicted when tuned)" in summary(ran)
+    assert "Speed-up when tuned: **1.50× ± 0.07**" in summary(ran)
+    assert "(28.3 min predicted when tuned)" in summary(ran)
 
 
 def test_a_later_sweep_leads_and_the_results_stay_listed(ran, swept):

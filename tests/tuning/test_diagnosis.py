@@ -159,7 +159,7 @@ def test_a_sweep_keeps_to_its_memory_and_its_time(tmp_path, tmp_path_factory):
 def test_the_benchmarks_run_at_a_tiny_size(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("headrace.tuning.tuner.trial_seconds", lambda budget, listed: 0.01)
     monkeypatch.setattr("headrace.tuning.search.strategy._MOST_REPEATS", 1)
-    monkeypatch.setattr(search, "SHARE_OF_THE_GRID", 100)
+    monkeypatch.setattr(search, "SHARE_OF_A_SMALL_GRID", 100)
     tiny = ["--device", "cpu", "--size", "4MiB"]
     search.main(["record+live", str(tmp_path), *tiny, "--jobs", "read", "--points", "2", "--rounds", "1"])
     verdicts.main([*tiny, "--jobs", "read", "--runs", "1", "--budget", "60s"])

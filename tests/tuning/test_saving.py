@@ -1,5 +1,7 @@
 """Which later runs get a sweep's winner."""
 
+from contextlib import contextmanager
+
 import pytest
 import zarr
 
@@ -13,6 +15,7 @@ from headrace.tuning.saved import save_settings
 from headrace.tuning.search import strategy as search
 from headrace.tuning.search.space import StepSpace
 from headrace.tuning.timing.evaluator import LiveEvaluator
+from headrace.tuning.timing.time_budget import TimeBudget
 
 
 @pytest.fixture(autouse=True)
@@ -84,11 +87,22 @@ def test_the_winner_of_a_list_is_not_saved(sweep, job):
 
 def test_a_winner_that_never_met_the_rule_of_thumb_is_not_saved(sweep, job, monkeypatch):
     """A short budget starts the search from smaller batches, and may end it there."""
+
+    @contextmanager
+    def too_late(time_budget):
+        time_budget.charge(time_budget.budget_seconds)
+        yield
+
     monkeypatch.setattr(
-        StepSpace, "starting_point", lambda space, given: space.rule_of_thumb({"batch_size": "64KiB"})
+        StepSpace,
+        "starting_point",
+        lambda space, given, params=(): space.rule_of_thumb({"batch_size": "64KiB"}),
     )
-    monkeypatch.setattr(LiveEvaluator, "spent_share", lambda evaluator: 1.0)
-    assert "longer --budget" in sweep().card["saving"]["text"]
+    monkeypatch.setattr(LiveEvaluator, "spent_share", lambda evaluator: 2.0)
+    monkeypatch.setattr(TimeBudget, "overtime", too_late)
+    card = sweep().card
+    assert "longer --budget" in card["saving"]["text"]
+    assert (card["speedup"], card["defaults_are_fine"], card["payback_runs"]) == (None, False, None)
     assert found(job()) is None
 
 

@@ -26,6 +26,11 @@ class Listed:
         self.listed, self.noise, self.drift = list(self.rates), noise, drift
         self.random, self.trials = random.Random(seed), []
 
+    default = None
+
+    def retuned(self, point, *, far):
+        return []
+
     def moved(self, point, move):
         return None
 

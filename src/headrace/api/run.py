@@ -1,5 +1,6 @@
 """Running a job, at once or step by step."""
 
+import logging
 import signal
 import threading
 import time
@@ -21,10 +22,14 @@ from headrace.engine.executors.choose import Dispatch, Workers
 from headrace.engine.metrics.record import Span
 from headrace.engine.prepare import Planned, Prepared, plan_job, prepare
 from headrace.errors import HeadraceError
+from headrace.history import records
+from headrace.history.slowdown import find_slowdown
 from headrace.job import Job, Store, Workloads, make_job
 from headrace.jobfile import Spec, job_of, options_of
 from headrace.report import write_report, write_trace
+from headrace.tuning.parameters import open_tunables
 from headrace.tuning.restrictions import find_tuning
+from headrace.tuning.saved_values import tuned_plan, with_likely_values, with_saved_values
 
 if TYPE_CHECKING:
     from headrace.buckets.working_copy import WorkingCopy
@@ -84,7 +89,18 @@ def plan_run(job: Job | AnyPlan) -> AnyPlan:
     """Plan the job, unless that has been done."""
     if not isinstance(job, Job):
         return job
+    job = with_likely_values(job)
     return plan_each(job) if job.settings.each else plan_job(job)
+
+
+def with_tuned_values(planned: AnyPlan, workers: Workers) -> AnyPlan:
+    """The plan, with each open `Tunable` at its saved value, or else at its default."""
+    if not open_tunables(planned.job):
+        return planned
+    if isinstance(planned, Planned):
+        return tuned_plan(planned, workers.machine())
+    job = with_saved_values(planned.first, workers.machine())
+    return planned if job is planned.first.job else plan_each(replace(planned.job, workloads=job.workloads))
 
 
 def check_job(job: Job | AnyPlan) -> Card:
@@ -97,6 +113,7 @@ def check_job(job: Job | AnyPlan) -> Card:
         # The working copy may be behind the bucket, so only the run can tell whose results lie there.
         planned = replace(planned, job=replace(planned.job, out=planned.job.out.with_suffix(".absent")))
     with closing(_workers(planned)) as workers:
+        planned = with_tuned_values(planned, workers)
         if isinstance(planned, EachPlan):
             return EachAttempt(planned, workers, time.perf_counter()).planned_card()
         with planned.warnings_set_aside(silent=True):
@@ -156,10 +173,30 @@ class Run:
 
     def gather(self) -> Result:
         """Turn the parts into results, and mark the run complete."""
+        was_complete = self.card.get("status") == "complete"
         self._attempt.gather()
+        if not was_complete:
+            self.remember()
         if self._copy:
             self._copy.show()
         return self.result
+
+    def remember(self) -> None:
+        """Add the run to this machine's history. If it was much slower than the earlier ones, its card says so."""
+        card, attempt = self.card, self._attempt
+        entry = records.entry_of_run(card, self._job.destination)
+        if card["status"] == "complete":
+            if not card["input_bytes"]:
+                return
+            entry["slowdown"] = slowdown = find_slowdown(entry, records.entries(entry["job"]))
+            if slowdown:
+                logging.getLogger("headrace").warning("%s", slowdown["text"])
+                attempt.card = card | {
+                    "slowdown": slowdown,
+                    "warnings": [*card["warnings"], slowdown["text"]],
+                }
+                attempt.output.write_card(attempt.card)
+        records.remember(entry)
 
     def report(self, price_per_hour: float | None = None) -> None:
         """Write `trace.json` and `report.html`. A run that found nothing to do keeps the earlier trace."""
@@ -186,6 +223,7 @@ def open_run(job: Job | AnyPlan, dispatch: Dispatch | None = None) -> Iterator[R
         _working_copy(planned) as copy,
     ):
         attempt: Attempt | EachAttempt
+        planned = with_tuned_values(planned, workers)
         if isinstance(planned, EachPlan):
             attempt = EachAttempt(planned, workers, started)
         else:
@@ -201,6 +239,7 @@ def open_run(job: Job | AnyPlan, dispatch: Dispatch | None = None) -> Iterator[R
                 workers.close()
                 with suppress(HeadraceError):  # The disk may be full; the card then still says `running`.
                     if attempt.abandon(error):
+                        running.remember()
                         running.report()
                     elif copy and attempt.card:
                         copy.save()

@@ -1,7 +1,7 @@
 """Finding a job's fastest settings, and what limits it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,12 +13,15 @@ from headrace.each.plan import EachPlan
 from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.resume.folder import CARD, read_json
 from headrace.errors import InputError
+from headrace.history import records
 from headrace.job import Job, Store, Workloads, make_job
 from headrace.jobfile import Spec, options_of, untuned_job_of
 from headrace.report import write_report, write_trace
 from headrace.settings import TUNED
 from headrace.storage import versions
+from headrace.tuning.parameters import replanned
 from headrace.tuning.restrictions import find_tuning
+from headrace.tuning.saved_values import with_saved_values
 from headrace.tuning.search.trials import TRIALS
 from headrace.tuning.sweep import TUNING, Sweep, UntunableError, make_sweep
 from headrace.tuning.tuner import Progress, find_best_settings
@@ -59,7 +62,10 @@ class Tuning:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The winning settings, as keywords of `run`. It is an `InputError` if the sweep is unfinished."""
+        """The winning settings, as keywords of `run`. Swept tunables stand under `params`.
+
+        It is an `InputError` if the sweep is unfinished.
+        """
         if self.card["status"] != "complete":
             raise InputError(
                 f"The sweep in {self.out} is {self.card['status']}. Start it again to finish it."
@@ -87,6 +93,7 @@ def tune(
     *,
     params: Mapping[str, Any] | None = None,
     source: Mapping[str, Any] | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
     budget: str | float = "60s",
     price_per_hour: float | None = None,
     counters: bool = False,
@@ -95,9 +102,9 @@ def tune(
 ) -> Tuning:
     """Time a sample of a job under many settings, find the fastest, and say what limits the job.
 
-    An interrupted sweep goes on when it is started again. The winner is saved for later runs of the job. If
-    settings or memory budgets were given, it serves only runs that are given the same; if several values were
-    listed, it is not saved.
+    Each `Tunable` parameter that is not given is swept with the settings. An interrupted sweep goes on when it
+    is started again. The winner is saved for later runs of the job. If settings, tunables or memory budgets were
+    given, it serves only runs that are given the same; if several values were listed, it is not saved.
 
     Args:
         workload: A workload, its name, or several of them.
@@ -106,6 +113,8 @@ def tune(
         out: The folder for `tuning.json`, `trials.parquet` and `report.html`. By default that of `run`.
         params: The workloads' parameters.
         source: How to read the files, such as `{"topology": "md.tpr"}`.
+        vary: Values of parameters that change the answer, such as `{"precision": ["float32", "float16"]}`.
+            Each is timed, and its output is compared with the first one's. None is chosen or saved.
         budget: The time for trials, like `60s`. It leaves out start-up.
         price_per_hour: Adds a predicted cost.
         counters: Adds hardware counters from Nsight Compute.
@@ -126,7 +135,9 @@ def tune(
     """
     untuned = {name: value for name, value in settings.items() if name not in TUNED}
     job = make_job(workload, store, out, params, untuned, source)
-    options = options_of({"budget": budget, "price_per_hour": price_per_hour, "counters": counters})
+    options = options_of(
+        {"budget": budget, "price_per_hour": price_per_hour, "counters": counters, "vary": vary or {}}
+    )
     sweep = make_sweep(job, settings, options)
     _refuse_what_only_runs_take(job)
     return run_sweep(sweep, plan_job(job), progress)
@@ -161,13 +172,19 @@ def _refuse_what_only_runs_take(job: Job) -> None:
         )
 
 
-def run_sweep(sweep: Sweep, planned: Planned, progress: Progress | None = None) -> Tuning:
-    """Carry out a sweep of the job that `planned` is the plan of, and write its report."""
+def run_sweep(
+    sweep: Sweep, planned: Planned, progress: Progress | None = None, *, direct: bool = True
+) -> Tuning:
+    """Carry out a sweep of the job that `planned` is the plan of, and write its report.
+
+    `direct` says whether the command whose time it predicts has `--direct`.
+    """
     out = sweep.job.out
     # Planning may have moved a topology between the parameters and the source's options.
-    sweep = replace(sweep, job=replace(planned.job, settings=sweep.job.settings))
+    sweep = replace(sweep, job=replace(planned.job, settings=sweep.job.settings), direct=direct)
     with unwinding_on_sigterm(), planned.warnings_set_aside(silent=False):
         card, timeline = find_best_settings(sweep, planned, progress)
+    records.remember(records.entry_of_sweep(card, out))
     if not (out / CARD).exists():  # The timeline of a run in the same folder is kept.
         write_trace(out, timeline)
     write_report(out, price_per_hour=sweep.price_per_hour)
@@ -175,7 +192,7 @@ def run_sweep(sweep: Sweep, planned: Planned, progress: Progress | None = None) 
 
 
 def tune_if_needed(
-    job: Job | AnyPlan, budget: str | float = "60s", progress: Progress | None = None
+    job: Job | AnyPlan, budget: str | float = "60s", progress: Progress | None = None, *, direct: bool = True
 ) -> Tuning | None:
     """Sweep the settings that the job leaves open. None if a tuning is saved, or no sweep can be made.
 
@@ -188,7 +205,12 @@ def tune_if_needed(
         sweep = make_sweep(planned.job, given, options_of({"budget": budget}))
         with closing(sweep.workers(planned)) as workers:
             saved = find_tuning(planned, workers.machine(), warn=False)
-        return None if saved else run_sweep(sweep, planned, progress)
+            if saved:
+                return None
+            at_defaults = with_saved_values(planned, workers.machine())
+        if at_defaults is not planned.job:
+            planned = replanned(planned, at_defaults)
+        return run_sweep(sweep, planned, progress, direct=direct)
     except UntunableError as error:
         logging.getLogger("headrace").warning("The job runs untuned. %s", error)
         return None

@@ -22,6 +22,7 @@ from headrace.errors import InputError, WorkloadError
 from headrace.job import Job, Store, Workloads, absolute_store, make_job
 from headrace.settings import Settings
 from headrace.storage import versions
+from headrace.tuning.saved_values import with_recorded_values
 from headrace.tuning.sweep import input_bytes
 from headrace.units import MiB, parse_bytes
 from headrace.urls import Location
@@ -225,7 +226,7 @@ def _plan_again(
     names = [each["name"] for each in card["workloads"]]
     if by_name.keys() != set(names):
         raise InputError(f"The run in {result.out} is of {', '.join(named)}. Give those workloads, or none.")
-    planned, manifest = plan_job(job), OutputFolder(job.out).manifest()
+    planned, manifest = plan_job(with_recorded_values(job, card)), OutputFolder(job.out).manifest()
     changes = planned.changes_since(manifest) if manifest else []
     if changes:
         raise InputError(

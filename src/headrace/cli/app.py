@@ -27,6 +27,8 @@ def make_app(arguments: Sequence[str]) -> typer.Typer:
         imports.rechunk,
         results.verify,
         results.report,
+        results.history,
+        results.compare,
         about.workloads,
         about.doctor,
     ):

@@ -14,6 +14,7 @@ from headrace.cli.flags import (
     Verbose,
     parse_params,
     parse_source,
+    split_pair,
 )
 from headrace.errors import InputError
 
@@ -33,6 +34,13 @@ Out = Annotated[
         "-o",
         metavar="DIR",
         help="The folder for the results, or for a run a URL in a bucket; by default results/INPUT-WORKLOADS.",
+    ),
+]
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=A,B",
+        help="Values of a parameter that changes the answer. Each is timed and compared with the first; none is saved.",
     ),
 ]
 
@@ -69,6 +77,7 @@ def tune(
     params: Params = None,
     source: Source = None,
     topology: Topology = None,
+    vary: Vary = None,
     direct: Direct = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -76,14 +85,16 @@ def tune(
 ) -> None:
     """Find the fastest settings, and save them for later runs.
 
-    Every combination of the comma lists is timed, budget allowing. Settings that are not given are searched.
+    Every combination of the comma lists is timed, budget allowing. Settings and Tunable parameters
+    that are not given are searched.
     """
     from headrace.cli.execution import execute_sweep, show_outcome
     from headrace.cli.terminal import keeping_stdout_clear, progress_bars
     from headrace.jobfile import job_spec
 
     with keeping_stdout_clear(as_json), progress_bars() as bars:
-        spec = job_spec(workload, store or None, **_job_keys(out, params, source, topology, given))
+        keys = _job_keys(out, params, source, topology, given)
+        spec = job_spec(workload, store or None, **keys, vary=_parse_vary(vary or []) or None)
         tuning = execute_sweep(spec, bars, direct=direct)
     show_outcome(tuning, spec, as_json=as_json)
 
@@ -116,6 +127,19 @@ def serve(
         raise InputError(f"{job} is not a job file. Write the job in a file whose name ends in .toml.")
     overrides = _job_keys(out, params, source, topology, given)
     serve_job(job, cron, timezone=timezone, name=name, port=port, overrides=overrides, announce=note)
+
+
+def _parse_vary(pairs: list[str]) -> dict[str, list[Any]]:
+    """Values have commas between, and are read as those of `-p`. Ones that hold commas go in a JSON list."""
+    vary: dict[str, list[Any]] = {}
+    for pair in pairs:
+        key, text = split_pair(pair, "--vary")
+        values = parse_params([pair])[key]
+        if not isinstance(values, list):
+            items = filter(None, map(str.strip, text.split(",")))
+            values = [parse_params([f"{key}={item}"])[key] for item in items]
+        vary.setdefault(key, []).extend(values)
+    return vary
 
 
 def _job_keys(

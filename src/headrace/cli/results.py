@@ -1,6 +1,7 @@
-"""The commands that take an output folder: verify and report."""
+"""The commands that look at finished work: verify, report, history and compare."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -59,3 +60,51 @@ def report(
 
     write_report(out, price_per_hour, thorough=True)
     print_markdown(summary(out, price_per_hour))
+
+
+def history(
+    workload: Annotated[str | None, typer.Argument(help="List only the jobs with this workload.")] = None,
+    last: Annotated[int, typer.Option(min=1, metavar="N", help="How many to list.")] = 50,
+    as_json: Json = False,
+) -> None:
+    """List this machine's latest runs and sweeps, oldest first."""
+    from headrace.cli.terminal import print_json
+    from headrace.history.listing import history_table
+    from headrace.history.records import entries
+
+    # A workload of one's own may be named as it is for a run: file.py:Name.
+    wanted = {name.rpartition(":")[2].strip().lower() for name in workload.split(",")} if workload else set()
+    found = [entry for entry in entries() if wanted <= {name.lower() for name in entry["workloads"]}][-last:]
+    if as_json:
+        print_json(found)
+    elif found:
+        table = history_table(found)
+        _print_rows([table.headers, *table.rows])
+    else:
+        print(f"No run or sweep{f' of {workload}' if workload else ''} is recorded on this machine.")
+
+
+def compare(
+    first: Folder,
+    second: Folder,
+    as_json: Json = False,
+) -> None:
+    """Set two runs or sweeps side by side: settings, times, machines and results."""
+    from headrace.cli.terminal import print_json
+    from headrace.history import comparison
+
+    found = comparison.compare(first, second)
+    if as_json:
+        print_json(found)
+        return
+    _print_rows(comparison.comparison_rows(found))
+    if found["results"]:
+        print("\nResults")
+        _print_rows([f"  {name}", result["text"]] for name, result in found["results"].items())
+
+
+def _print_rows(rows: Iterable[Sequence[str]]) -> None:
+    from headrace.cli.terminal import print_columns
+    from headrace.report.markdown import printable
+
+    print_columns([printable(cell).replace("\n", " ") for cell in row] for row in rows)

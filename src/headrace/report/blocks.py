@@ -94,9 +94,10 @@ def as_text(value: Any) -> str:
 def settings_in_words(settings: Mapping[str, Any]) -> str:
     size = settings["batch_size"]
     batch = counted(size, "row") if isinstance(size, int) else format_bytes(parse_bytes(size))
+    params = "".join(f", {key}={as_text(value):.40}" for key, value in settings.get("params", {}).items())
     return (
         f"batches of {batch}, prefetch {settings['prefetch']}, {counted(settings['readers'], 'reader')}, "
-        f"{counted(settings['workers'], 'worker')}, {settings['decode']} decoding"
+        f"{counted(settings['workers'], 'worker')}, {settings['decode']} decoding{params}"
     )
 
 

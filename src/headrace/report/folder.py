@@ -41,7 +41,7 @@ class Folder:
                 raise InputError(f"{url} has no {CARD}. Give the URL that a run had as --out.")
             return cls(working_folder(url), card, {}, url)
         path = Path(out).expanduser().absolute()
-        folder = cls(path, _card(path / CARD), _card(path / TUNING))
+        folder = cls(path, _card(path / CARD), _with_todays_keys(_card(path / TUNING)))
         if not folder.run and not folder.sweep:
             raise InputError(
                 f"{path} has neither {CARD} nor {TUNING}. Give the folder that a run or a sweep had as --out."
@@ -57,8 +57,10 @@ class Folder:
     def tuned(self) -> Json:
         """The sweep, if it finished and is of the same job as the latest card."""
         same = all(self.sweep.get(key) == self.latest.get(key) for key in ("store", "source", "hardware"))
-        fits = same and _job(self.sweep) == _job(self.latest) and self.sweep["status"] == "complete"
-        return self.sweep if fits else {}
+        if not same or self.sweep["status"] != "complete":
+            return {}
+        swept = self.sweep["best"].get("params", {})
+        return self.sweep if _job(self.sweep, swept) == _job(self.latest, swept) else {}
 
     @property
     def measured(self) -> Json:
@@ -71,8 +73,27 @@ class Folder:
         return on_cpu(self.latest)
 
 
-def _job(card: Json) -> list[tuple[str, Json]]:
-    return [(workload["name"], workload["params"]) for workload in card["workloads"]]
+def _job(card: Json, swept: Json) -> list[tuple[str, Json]]:
+    """The tunables that were swept are no part of it."""
+    return [
+        (
+            own["name"],
+            {k: v for k, v in own["params"].items() if k not in swept and f"{own['name']}.{k}" not in swept},
+        )
+        for own in card["workloads"]
+    ]
+
+
+def _with_todays_keys(sweep: Json) -> Json:
+    """A sweep without `default_bytes_per_second` is an older one, whose `speedup` is over the serial baseline."""
+    if sweep.get("status") != "complete" or "default_bytes_per_second" in sweep:
+        return sweep
+    default_rate = (sweep.get("default") or {}).get("bytes_per_second")
+    return sweep | {
+        "default_bytes_per_second": default_rate,
+        "serial_speedup": sweep.get("speedup"),
+        "speedup": default_rate and sweep["bytes_per_second"] / default_rate,
+    }
 
 
 def _card(path: Path) -> Json:

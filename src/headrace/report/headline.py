@@ -1,7 +1,7 @@
 """What a reader needs first: the verdict, the command, a few figures and the advice."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import numpy as np
@@ -16,6 +16,11 @@ _ENDINGS = {
     "failed": "failed",
     "interrupted": "was interrupted",
     "running": "has not finished: it is still going, or it was killed",
+}
+_PREDICTIONS: dict[str | None, tuple[str, str]] = {
+    "direct": ("Whole command", "with --direct"),
+    "prefect": ("Whole command", "through Prefect"),
+    "call": ("Whole call", "in a warm process"),
 }
 
 
@@ -48,6 +53,8 @@ class Headline:
     footnote: str
     advice: list[Advice]
     warnings: list[str]
+    leads_with_results: bool
+    """Whether there are results, so that all about speed comes after them."""
 
 
 def headline(folder: Folder, price_per_hour: float | None = None) -> Headline:
@@ -71,6 +78,7 @@ def headline(folder: Folder, price_per_hour: float | None = None) -> Headline:
         footnote=_footnote(folder),
         advice=[_advice(entry) for entry in _ranked_advice(folder)],
         warnings=_warnings(folder),
+        leads_with_results=kind == "run" and card["status"] == "complete",
     )
 
 
@@ -116,19 +124,11 @@ def _figures(folder: Folder, price_per_hour: float | None) -> list[Figure]:
     sweep, ran = folder.tuned, folder.latest is folder.run
     prediction = sweep.get("prediction") or {}
     figures = _run_figures(folder.run, prediction) if ran else _sweep_figures(sweep)
-    if sweep.get("speedup"):
-        serial = format_rate(sweep["baseline"]["bytes_per_second"])
-        figures.insert(
-            1,
-            Figure(
-                "Speed-up when tuned" if ran else "Speed-up",
-                factor(sweep["speedup"]),
-                f"over serial, {serial}",
-            ),
-        )
+    if ran and sweep.get("speedup"):
+        figures.append(replace(_speedup(sweep), label="Speed-up when tuned"))
     price = prediction.get("price_per_hour") if price_per_hour is None else price_per_hour
     if price is not None:
-        cost = _money((folder.run if ran else prediction)["seconds"] / 3600 * price)
+        cost = _money((folder.run["seconds"] if ran else _predicted_seconds(sweep)) / 3600 * price)
         figures.append(Figure("Cost" if ran else "Predicted cost", cost, f"at {_money(price)} an hour"))
     if folder.measured:
         figures.append(_limit(folder))
@@ -150,7 +150,16 @@ def _run_figures(run: Json, prediction: Json) -> list[Figure]:
             "Throughput", format_rate(run["bytes_per_second"]), f"{format_bytes(run['input_bytes'])} of input"
         ),
         Figure("Time", format_seconds(run["seconds"]), notes[0] if notes else "from start to finish"),
+        *([_start_up(run)] if "startup_seconds" in run else []),
     ]
+
+
+def _start_up(run: Json) -> Figure:
+    return Figure(
+        "Start-up",
+        format_seconds(run["startup_seconds"]),
+        "until the first read; a command's counts its imports",
+    )
 
 
 def _store_figures(run: Json) -> list[Figure]:
@@ -170,10 +179,31 @@ def _sweep_figures(sweep: Json) -> list[Figure]:
     prediction, spread = sweep["prediction"], sweep.get("spread")
     repeats = "timed once" if spread is None else f"± {percent(spread)} between repeats"
     whole = f"for all {format_bytes(prediction['input_bytes'])}"
+    kind = sweep["command_kind"] if sweep.get("command_seconds") else None
+    label, how = _PREDICTIONS.get(kind, ("Predicted time", "once it has started"))
     return [
+        *([_speedup(sweep)] if sweep.get("speedup") else []),
+        Figure(label, format_seconds(_predicted_seconds(sweep)), f"predicted {whole}, {how}"),
+        *([_payback(sweep)] if sweep.get("speedup_uncertainty") is not None else []),
         Figure("Best throughput", format_rate(sweep["bytes_per_second"]), repeats),
-        Figure("Predicted time", format_seconds(prediction["seconds"]), whole),
     ]
+
+
+def _predicted_seconds(sweep: Json) -> float:
+    return float(sweep.get("command_seconds") or sweep["prediction"]["seconds"])
+
+
+def _speedup(sweep: Json) -> Figure:
+    uncertainty = sweep.get("speedup_uncertainty")
+    value = f"{sweep['speedup']:.2f}×" + ("" if uncertainty is None else f" ± {uncertainty:.2f}")
+    return Figure("Speed-up", value, f"over the defaults, {format_rate(sweep['default_bytes_per_second'])}")
+
+
+def _payback(sweep: Json) -> Figure:
+    spent = f"the sweep took {format_seconds(sweep['seconds'] + sweep['startup_seconds'])} in all"
+    if sweep["payback_runs"] is None:
+        return Figure("Pays after", "never" if sweep["defaults_are_fine"] else "unsure", spent)
+    return Figure("Pays after", counted(sweep["payback_runs"], "run"), spent)
 
 
 def _limit(folder: Folder) -> Figure:

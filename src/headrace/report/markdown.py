@@ -12,7 +12,7 @@ from headrace.report.headline import Advice, headline
 from headrace.report.limits import step_table
 from headrace.report.results import result_files
 from headrace.report.stores import joined_results
-from headrace.report.sweep import best_table, read_trials, sweep_note
+from headrace.report.sweep import VARY_CAPTION, best_table, read_trials, sweep_note, vary_table
 from headrace.storage.objects.locations import child
 
 _BEST_TRIALS = 5
@@ -39,6 +39,8 @@ def _blocks(folder: Folder, price_per_hour: float | None, warnings: bool) -> Ite
     yield "\n".join([*figures, f"- Machine: {_text(top.context[0])}"])
     yield _text(top.footnote)
     yield top.command and f"{top.command_purpose}:\n\n{_fenced(top.command, 'sh')}"
+    if folder.latest is folder.sweep and folder.sweep.get("vary"):
+        yield f"### Values that change the answer\n\n{_table(vary_table(folder.sweep))}\n\n{_prose(VARY_CAPTION)}"
     if folder.measured:
         yield _table(step_table(folder.measured))
     if (best := best_table(read_trials(folder), _BEST_TRIALS)).rows:
@@ -73,13 +75,13 @@ def _table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A terminal obeys control characters, so they are spelled out."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _text(text: str) -> str:
-    escaped = _MARKUP.sub(r"\\\g<0>", re.sub(r"\s+", " ", _printable(text)))
+    escaped = _MARKUP.sub(r"\\\g<0>", re.sub(r"\s+", " ", printable(text)))
     return _NUMBERED.sub(r"\1\\", escaped)
 
 
@@ -93,8 +95,8 @@ def _fence(text: str, shortest: int) -> str:
 
 def _code(text: str) -> str:
     fence, pad = _fence(text, 1), " " * ("`" in text)
-    return fence + pad + _printable(text).replace("\n", " ") + pad + fence
+    return fence + pad + printable(text).replace("\n", " ") + pad + fence
 
 
 def _fenced(text: str, language: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{_printable(text)}\n{_fence(text, 3)}"
+    return f"{_fence(text, 3)}{language}\n{printable(text)}\n{_fence(text, 3)}"

@@ -1,7 +1,7 @@
 // Brings the page to life: the copy buttons, then each chart in turn.
 
-for (const block of document.querySelectorAll(".command")) {
-  const [code, button] = [block.querySelector("code"), block.querySelector("button")];
+for (const block of document.querySelectorAll(".command, #methods")) {
+  const [code, button] = [block.querySelector("code, p"), block.querySelector("button")];
   button.onclick = () => {
     // The clipboard interface is absent from a page served over plain HTTP; a selection can be copied anywhere.
     getSelection().selectAllChildren(code);

@@ -17,6 +17,7 @@ from headrace.report.details import card_panels
 from headrace.report.folder import Folder, replace_file
 from headrace.report.headline import headline
 from headrace.report.limits import kernel_panels, limit_panels, worker_panels
+from headrace.report.methods import methods_paragraph
 from headrace.report.results import result_panels
 from headrace.report.stores import side_by_side_panels, store_panels
 from headrace.report.sweep import read_trials, sweep_note, sweep_panels, trials_panel
@@ -61,9 +62,17 @@ def write_report(
         return child(url, PAGE)
     folder = Folder.open(out)
     top, trace = headline(folder, price_per_hour), _trace(folder)
-    sections = _sections(folder, bool(trace), thorough)
+    findings, engineering = _findings(folder, thorough), _engineering(folder, bool(trace))
+    # A later sweep leads, and the results of the run before it follow.
+    sections = findings + engineering if folder.latest is folder.run else engineering + findings
+    methods = (
+        methods_paragraph(folder.run)
+        if folder.run.get("status") == "complete" or folder.run.get("joined")
+        else ""
+    )
     charts = [panel.chart for section in sections for panel in section.panels if panel.chart]
-    text = _template().render(top=top, sections=sections).encode(errors="replace")
+    parts = {"findings": findings, "engineering": engineering, "methods": methods}
+    text = _template().render(top=top, **parts).encode(errors="replace")
     data = [*_embedded(b"charts", json.dumps(charts).encode()), *_embedded(b"trace", trace)]
     return replace_file(folder.path / PAGE, [text, *data, _scripts()])
 
@@ -77,17 +86,23 @@ def _embedded(name: bytes, content: bytes) -> list[bytes]:
     ]
 
 
-def _sections(folder: Folder, traced: bool, thorough: bool) -> list[Section]:
-    def section(anchor: str, title: str, panels: Iterable[Panel], note: str = "") -> Section:
-        return Section(anchor, title, list(panels), note)
-
-    trials = read_trials(folder)
+def _findings(folder: Folder, thorough: bool) -> list[Section]:
     results = (
         side_by_side_panels(folder) if "stores" in folder.run else result_panels(folder, thorough=thorough)
     )
     sections = [
-        section("results", "Results", results),
-        section("stores", "Stores", store_panels(folder.run)),
+        Section("results", "Results", list(results)),
+        Section("stores", "Stores", list(store_panels(folder.run))),
+    ]
+    return [own for own in sections if own.panels]
+
+
+def _engineering(folder: Folder, traced: bool) -> list[Section]:
+    def section(anchor: str, title: str, panels: Iterable[Panel], note: str = "") -> Section:
+        return Section(anchor, title, list(panels), note)
+
+    trials = read_trials(folder)
+    sections = [
         section("tuning", "Tuning", sweep_panels(folder, trials), sweep_note(folder) if folder.sweep else ""),
         section("limits", "What limits it", limit_panels(folder)),
         section("workers", "Workers", worker_panels(folder.measured)),

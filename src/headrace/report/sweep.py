@@ -10,7 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.errors import InputError
-from headrace.report.blocks import Bar, Column, Panel, Table, counted, known, settings_in_words, tabulate
+from headrace.report.blocks import (
+    Bar,
+    Column,
+    Panel,
+    Table,
+    as_text,
+    counted,
+    known,
+    settings_in_words,
+    tabulate,
+)
 from headrace.report.folder import Folder, Json
 from headrace.report.headline import job_title, machine_name
 from headrace.settings import TUNED
@@ -18,7 +28,12 @@ from headrace.units import format_bytes, format_rate, format_seconds
 
 TRIALS = "trials.parquet"
 
-_SEARCH_PHASES = ("search", "repeat", "confirm")
+_SEARCH_PHASES = ("search", "repeat", "confirm", "default")
+_PARAM = "param."
+VARY_CAPTION = (
+    "Speed and error are against the first value, on the same sample. None of these is chosen or saved: "
+    "give the one that you accept with `-p`."
+)
 _OUTCOMES = {
     "dropped": "stopped early",
     "out_of_memory": "out of memory",
@@ -28,21 +43,25 @@ _OUTCOMES = {
 
 
 class Point(NamedTuple):
-    """One combination of the tuned settings."""
+    """One combination of the tuned settings and the parameters."""
 
     batch_bytes: int
     prefetch: int
     readers: int
     workers: int
     decode: str
+    params: tuple[tuple[str, Any], ...]
 
     @classmethod
     def of(cls, trial: Json) -> "Point":
-        return cls(*(trial[name] for name in cls._fields))
+        params = tuple((name.removeprefix(_PARAM), trial[name]) for name in trial if name.startswith(_PARAM))
+        return cls._make([*(trial[name] for name in cls._fields[:-1]), params])
 
     @property
     def words(self) -> str:
-        return settings_in_words(self._asdict() | {"batch_size": f"{self.batch_bytes}B"})
+        return settings_in_words(
+            self._asdict() | {"batch_size": f"{self.batch_bytes}B", "params": dict(self.params)}
+        )
 
 
 @dataclass(frozen=True)
@@ -82,19 +101,23 @@ def ranked(trials: list[Json]) -> list[Repeats]:
     return sorted((Repeats(*item) for item in grouped.items()), key=lambda own: -own.median)
 
 
-def _setting_columns(point: Callable[[Any], Point]) -> list[Column]:
+def _setting_columns(point: Callable[[Any], Point], trials: list[Json]) -> list[Column]:
+    def param(key: str) -> Column:
+        return f"-p {key}", lambda item: f"{as_text(dict(point(item).params)[key]):.60}"
+
     return [
         ("Batch", lambda item: format_bytes(point(item).batch_bytes)),
         ("Prefetch", lambda item: str(point(item).prefetch)),
         ("Readers", lambda item: str(point(item).readers)),
         ("Workers", lambda item: str(point(item).workers)),
         ("Decode", lambda item: point(item).decode),
+        *(param(key) for trial in trials[:1] for key, _ in Point.of(trial).params),
     ]
 
 
 def best_table(trials: list[Json], count: int) -> Table:
     columns: list[Column] = [
-        *_setting_columns(lambda own: own.point),
+        *_setting_columns(lambda own: own.point, trials),
         ("Throughput", lambda own: format_rate(own.median)),
         ("Trials", lambda own: str(len(own.trials))),
     ]
@@ -105,7 +128,7 @@ def trials_panel(trials: list[Json]) -> Panel:
     columns: list[Column] = [
         ("Trial", lambda trial: str(trial["trial"])),
         ("Phase", lambda trial: trial["phase"]),
-        *_setting_columns(Point.of),
+        *_setting_columns(Point.of, trials),
         ("Throughput", lambda trial: known(format_rate, trial["bytes_per_second"])),
         ("Host memory", lambda trial: known(format_bytes, trial["peak_host_bytes"] or None)),
         ("GPU memory", lambda trial: known(format_bytes, trial["peak_device_bytes"] or None)),
@@ -127,6 +150,8 @@ def sweep_note(folder: Folder) -> str:
         )
     spent, budget = (format_seconds(sweep[key]) for key in ("seconds", "budget_seconds"))
     sentences.append(f"{counted(sweep['trials_total'], 'trial')} took {spent} of the {budget} allowed.")
+    if sweep.get("ended_early"):
+        sentences.append("It ended early, since no step away from the defaults gained 5%.")
     if sweep.get("best"):
         sentences.append(f"The choice: {settings_in_words(sweep['best'])}.")
     if ties := sweep.get("ties"):
@@ -139,12 +164,15 @@ def sweep_note(folder: Folder) -> str:
 
 
 def sweep_panels(folder: Folder, trials: list[Json]) -> Iterator[Panel]:
+    if folder.sweep.get("vary"):
+        yield Panel("Values that change the answer", VARY_CAPTION, table=vary_table(folder.sweep), wide=True)
+    if folder.sweep.get("best"):
+        yield _gains(folder.sweep)
     if points := ranked(trials):
+        yield from _tunables(points, folder.sweep)
         yield _throughput(points, _chosen(folder.sweep, trials))
         yield _memory(points, trials)
         yield _heat_map(points)
-    if folder.sweep.get("best"):
-        yield _gains(folder.sweep)
     for kind, meaning in (("strong", "The same input, shared out"), ("weak", "More input for more workers")):
         if steps := (folder.sweep.get("scaling") or {}).get(kind):
             caption = f"{meaning}. Efficiency is the speed-up divided by the number of workers."
@@ -153,8 +181,49 @@ def sweep_panels(folder: Folder, trials: list[Json]) -> Iterator[Panel]:
 
 def _chosen(sweep: Json, trials: list[Json]) -> Point | None:
     best = sweep.get("best") or {}
-    own = (trial for trial in trials if all(str(trial[name]) == str(best.get(name)) for name in TUNED))
+    wanted = {name: best.get(name) for name in TUNED} | {
+        _PARAM + k: v for k, v in best.get("params", {}).items()
+    }
+    own = (trial for trial in trials if all(_is_same(trial[name], value) for name, value in wanted.items()))
     return next(map(Point.of, own), None)
+
+
+def _is_same(stored: Any, value: Any) -> bool:
+    """A column of several types holds text."""
+    return bool(stored == value or stored == str(value))
+
+
+def vary_table(sweep: Json) -> Table:
+    def error(entry: Json) -> str:
+        return known("{:.3g}".format, entry["max_error"]) if entry["finite"] else "unbounded"
+
+    def note(entry: Json) -> str:
+        return entry["detail"] if entry["finite"] else "some values became NaN or infinite, or text changed"
+
+    columns: list[Column] = [
+        (
+            "Value",
+            lambda entry: ", ".join(f"{key}={as_text(value):.200}" for key, value in entry["params"].items()),
+        ),
+        ("Throughput", lambda entry: known(format_rate, entry["bytes_per_second"])),
+        ("Speed", lambda entry: known("{:.3g}×".format, entry["speedup"])),
+        ("Largest error", error),
+        ("Note", note),
+    ]
+    return tabulate(sweep["vary"], columns, ["Note"])
+
+
+def _tunables(points: list[Repeats], sweep: Json) -> Iterator[Panel]:
+    for key, chosen in (sweep.get("best") or {}).get("params", {}).items():
+        values = _fastest(points, lambda point, key=key: dict(point.params)[key])  # type: ignore[misc]
+        labelled = [(dict(own.point.params)[key], own.median) for own in values]
+        bars = [
+            Bar(f"{as_text(value):.60}", rate, format_rate(rate), marked=_is_same(value, chosen))
+            for value, rate in labelled
+        ]
+        yield Panel(
+            f"Throughput by {key}", "The best that each value reached, of those that were tried.", bars=bars
+        )
 
 
 def _fastest(points: Iterable[Repeats], key: Callable[[Point], Any]) -> list[Repeats]:
@@ -167,7 +236,11 @@ def _fastest(points: Iterable[Repeats], key: Callable[[Point], Any]) -> list[Rep
 
 def _mark(own: Repeats) -> Json:
     rates = {"rate": own.median, "low": min(own.rates), "high": max(own.rates)}
-    return own.point._asdict() | rates | {"trials": len(own.trials), "words": own.point.words}
+    return (
+        own.point._replace(params=())._asdict()
+        | rates
+        | {"trials": len(own.trials), "words": own.point.words}
+    )
 
 
 def _throughput(points: list[Repeats], chosen: Point | None) -> Panel:
@@ -203,7 +276,7 @@ def _heat_map(points: list[Repeats]) -> Panel:
 
 def _gains(sweep: Json) -> Panel:
     chosen = {"settings": sweep["best"], "bytes_per_second": sweep["bytes_per_second"]}
-    sides = {"Serial": sweep.get("baseline"), "Untuned": sweep.get("default"), "Tuned": chosen}
+    sides = {"Serial": sweep.get("baseline"), "Defaults": sweep.get("default"), "Tuned": chosen}
     timed = {label: side for label, side in sides.items() if side}
     bars = [
         Bar(label, side["bytes_per_second"], format_rate(side["bytes_per_second"]), marked=side is chosen)
@@ -212,5 +285,5 @@ def _gains(sweep: Json) -> Panel:
     facts = {label: settings_in_words(side["settings"]) for label, side in timed.items()}
     caption = "Serial loads and computes in turn, as a plain loop would."
     if sweep.get("default") and not sweep["beats_default"]:
-        caption += " Untuned and tuned are too close to tell apart."
+        caption += " The tuned settings are not shown to be faster than the defaults."
     return Panel("What tuning gains", caption, bars=bars, facts=facts)

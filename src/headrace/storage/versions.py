@@ -15,6 +15,8 @@ SWEEP = 1
 """`tuning.json`, and `trials.parquet` beside it."""
 SAVED_TUNING = 2
 """Format 1 had the manifest's phrases in its key."""
+HISTORY = 1
+"""A line of `history.jsonl`."""
 STORE = 1
 """The `headrace` attribute of a store that was imported or rechunked."""
 VERIFICATION = 1

@@ -37,14 +37,8 @@ def other_passes_seconds(evaluator: LiveEvaluator, prepared: Prepared, rate: flo
     return seconds
 
 
-def fixed_seconds(evaluator: LiveEvaluator, planned: Planned, prepared: Prepared, timing: Timing) -> float:
-    """What a run does before and after streaming, from a rehearsal. Its warnings would be old or untrue."""
-    with planned.warnings_set_aside(silent=True):
-        return _opening_seconds(evaluator, planned, prepared) + _gathering_seconds(evaluator, timing)
-
-
-def _opening_seconds(evaluator: LiveEvaluator, planned: Planned, prepared: Prepared) -> float:
-    """Planning, the run's records, and starting an engine."""
+def opening_seconds(evaluator: LiveEvaluator, planned: Planned, prepared: Prepared) -> float:
+    """Planning, the run's records, and starting an engine, in a process that is warm."""
     begun = time.perf_counter() - planned.seconds
     job = replace(prepared.job, out=prepared.job.out / "rehearsal")
     attempt = Attempt(prepare(replace(planned, job=job), prepared.machine), begun)
@@ -60,9 +54,9 @@ def _opening_seconds(evaluator: LiveEvaluator, planned: Planned, prepared: Prepa
     return time.perf_counter() - begun
 
 
-def _gathering_seconds(evaluator: LiveEvaluator, timing: Timing) -> float:
+def gathering_seconds(sample: Sample, source: Source, timing: Timing) -> float:
     """Reading every marker, merging, finishing and writing the tables, scaled from one excerpt of the timing."""
-    step, seconds = evaluator.sample.step, 0.0
+    step, seconds = sample.step, 0.0
     markers, parts = Markers(step), step.layout.grid.parts_total
     for member in step.work.members:
         for sink in member.sinks:
@@ -72,9 +66,7 @@ def _gathering_seconds(evaluator: LiveEvaluator, timing: Timing) -> float:
                 seconds += (time.perf_counter() - begun) * parts
                 seconds += sink.gathering_seconds(saved, parts, step.destination(member))
         if member.final and member.table:
-            seconds += _finishing_seconds(
-                step, member, evaluator.trial_runner.prepared.source, timing.excerpts[0]
-            )
+            seconds += _finishing_seconds(step, member, source, timing.excerpts[0])
     return seconds
 
 

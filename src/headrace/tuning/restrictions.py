@@ -14,11 +14,14 @@ from typing import Any
 from headrace.devices.machine import Machine
 from headrace.engine.prepare import Planned
 from headrace.errors import InputError
-from headrace.settings import TUNED, Settings, validated
+from headrace.job import Job
+from headrace.settings import TUNED, Settings
 from headrace.storage import versions
 from headrace.storage.home import home
 from headrace.storage.writing.durable import write_text, writing
+from headrace.tuning.parameters import given_tunables
 from headrace.tuning.saved import (
+    SavedTuning,
     before_growth,
     digest,
     owner_of,
@@ -29,11 +32,19 @@ from headrace.tuning.saved import (
 )
 
 _RESTRICTING = {*TUNED, "host_memory", "device_memory", "part_size"}
+_PARAM = "param."
 
 
-def restrictions_of(settings: Settings) -> dict[str, Any]:
-    """The settings that were given, of those that narrow what a sweep may try."""
-    return settings.model_dump(mode="json", include=_RESTRICTING, exclude_none=True)
+def restrictions_of(job: Job) -> dict[str, Any]:
+    """The settings and tunables that were given, of those that narrow what a sweep may try."""
+    tunables = {_PARAM + key: value for key, value in given_tunables(job).items()}
+    return job.settings.model_dump(mode="json", include=_RESTRICTING, exclude_none=True) | tunables
+
+
+def flag_of(restriction: str) -> str:
+    if restriction.startswith(_PARAM):
+        return f"-p {restriction.removeprefix(_PARAM)}"
+    return f"--{restriction.replace('_', '-')}"
 
 
 def save_tuning(
@@ -50,7 +61,7 @@ def save_tuning(
     write_text(path, json.dumps(saved, indent=1))
 
 
-def find_tuning(planned: Planned, machine: Machine, *, warn: bool = True) -> Settings | None:
+def find_tuning(planned: Planned, machine: Machine, *, warn: bool = True) -> SavedTuning | None:
     """The tuning for this job's own restrictions, or else the free one. A damaged file counts as none.
 
     With `warn`, the user is told of one that has become void.
@@ -65,7 +76,7 @@ def find_tuning(planned: Planned, machine: Machine, *, warn: bool = True) -> Set
 
 
 def _warn_if_void(planned: Planned, machine: Machine) -> None:
-    restrictions = restrictions_of(planned.job.settings)
+    restrictions = restrictions_of(planned.job)
     with suppress(OSError, RuntimeError):  # There may be no home folder.
         if not _folder().parent.is_dir():
             return
@@ -77,8 +88,8 @@ def _warn_if_void(planned: Planned, machine: Machine) -> None:
             planned.source.warn(notice)
 
 
-def _restricted_tuning(planned: Planned, machine: Machine) -> Settings | None:
-    restrictions = restrictions_of(planned.job.settings)
+def _restricted_tuning(planned: Planned, machine: Machine) -> SavedTuning | None:
+    restrictions = restrictions_of(planned.job)
     try:
         if not restrictions or not _folder().is_dir():
             return None
@@ -86,8 +97,7 @@ def _restricted_tuning(planned: Planned, machine: Machine) -> Settings | None:
         saved = json.loads(_path(key).read_bytes()) if _path(key).exists() else before_growth(key, _folder())
         if not saved:
             return None
-        best = {name: saved["best"][name] for name in TUNED}
-        return validated(Settings, best, "setting") if saved["format"] == versions.SAVED_TUNING else None
+        return SavedTuning.of(saved["best"]) if saved["format"] == versions.SAVED_TUNING else None
     except (OSError, RuntimeError, ValueError, KeyError, TypeError, InputError):
         return None
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic import Field
+
 from headrace.devices.host import processor_name
 from headrace.devices.machine import Machine
 from headrace.engine.prepare import Planned
@@ -34,6 +36,18 @@ _KEY_PHRASES = {
     "storage": "file system",
     "hardware": "hardware",
 }
+
+
+class SavedTuning(Settings):
+    """A sweep's winner."""
+
+    params: dict[str, Any] = Field(default_factory=dict)
+    """The values of the `Tunable` parameters that were swept."""
+
+    @classmethod
+    def of(cls, best: Mapping[str, Any]) -> "SavedTuning":
+        values = {name: best[name] for name in TUNED} | {"params": best.get("params", {})}
+        return validated(cls, values, "setting")
 
 
 def tuning_key(planned: Planned, machine: Machine) -> dict[str, Any]:
@@ -64,7 +78,7 @@ def digest(key: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def saved_settings(planned: Planned, machine: Machine) -> Settings | None:
+def saved_settings(planned: Planned, machine: Machine) -> SavedTuning | None:
     """The best settings of the last sweep of this job, if there was one. A damaged file counts as none."""
     try:
         if not (home() / "tunings").is_dir():
@@ -77,9 +91,19 @@ def saved_settings(planned: Planned, machine: Machine) -> Settings | None:
             saved = before_growth(key, path.parent) or _of_format_1(key, planned)
         if not saved or saved["format"] > versions.SAVED_TUNING:
             return None
-        return validated(Settings, {name: saved["best"][name] for name in TUNED}, "setting")
+        return SavedTuning.of(saved["best"])
     except (OSError, RuntimeError, ValueError, KeyError, TypeError, InputError):
         return None
+
+
+def latest_params(names: list[str]) -> dict[str, Any]:
+    """The tunables' values in the newest tuning of these workloads, on whatever input and machine."""
+    with suppress(RuntimeError):  # There may be no home folder.
+        for saved in _saved_in(home() / "tunings", "**/*.json"):
+            with suppress(ValueError, LookupError, TypeError):
+                if saved["owner"][1] == sorted(names):
+                    return dict(saved["best"]["params"])
+    return {}
 
 
 def before_growth(key: Mapping[str, Any], folder: Path) -> dict[str, Any] | None:

@@ -1,8 +1,9 @@
 """A sweep as the user asked for it, and all that can refuse it. Nothing is written here."""
 
+import json
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from headrace.engine.planning.grid import Coverage
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Planned, Prepared, prepare
 from headrace.engine.resume.folder import FOLDER, OutputFolder
+from headrace.engine.resume.identity import parameters
 from headrace.errors import InputError
-from headrace.job import Job
-from headrace.jobfile import Options
+from headrace.job import Job, make_workloads
+from headrace.jobfile import AllOptions
 from headrace.settings import TUNED, Settings, validated
+from headrace.tuning.parameters import tunable_values
 from headrace.tuning.search.space import Lists, StepSpace
 from headrace.tuning.search.trials import TRIALS
 from headrace.units import GiB, format_bytes, format_seconds
@@ -24,6 +27,7 @@ TUNING = "tuning.json"
 _SHORTEST_BUDGET_SECONDS = 0.05
 _MOST_STAGED_BYTES = 8 * GiB
 _MOST_COMBINATIONS = 10_000
+_MOST_VARIED = 64
 
 
 class UntunableError(InputError):
@@ -38,6 +42,17 @@ class Sweep:
     budget_seconds: float
     price_per_hour: float | None = None
     counters: bool = False
+    vary: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
+    """For each key, its values under their labels: what the trials and the report show of them."""
+    direct: bool = True
+    """Whether the sweep runs without Prefect. It predicts a command that does likewise."""
+
+    def value_of(self, key: str, label: Any) -> Any:
+        return self.vary[key][label] if key in self.vary else label
+
+    def own_params(self) -> dict[str, Any]:
+        """The job's value of each parameter that has a column among the trials."""
+        return tunable_values(self.job) | {key: _label(self.job, key) for key in self.vary}
 
     @property
     def scratch(self) -> Path:
@@ -73,7 +88,7 @@ class Sweep:
         return self.job.settings.replace(workers=max(self.lists.get("workers", ()), default=None))
 
 
-def make_sweep(job: Job, tuned: Mapping[str, Any], options: Options) -> Sweep:
+def make_sweep(job: Job, tuned: Mapping[str, Any], options: AllOptions) -> Sweep:
     """`tuned` has a value or a list for some of the tuned settings."""
     lists = {name: _values(name, tuned[name]) for name in TUNED if tuned.get(name) is not None}
     count = math.prod(map(len, lists.values()))
@@ -82,7 +97,39 @@ def make_sweep(job: Job, tuned: Mapping[str, Any], options: Options) -> Sweep:
     untuned = replace(job, settings=job.settings.replace(**dict.fromkeys(TUNED)))
     if options.budget < _SHORTEST_BUDGET_SECONDS:
         raise too_short(options.budget, 5)
-    return Sweep(untuned, lists, options.budget, options.price_per_hour, options.counters)
+    return Sweep(
+        untuned, lists, options.budget, options.price_per_hour, options.counters, _varied(job, options.vary)
+    )
+
+
+def _varied(job: Job, vary: Mapping[str, Sequence[Any]]) -> dict[str, dict[Any, Any]]:
+    count = math.prod(map(len, vary.values()))
+    if count > _MOST_VARIED:
+        raise InputError(
+            f"`vary` makes {count} combinations, and {_MOST_VARIED} is the most. Shorten its lists."
+        )
+    varied = {}
+    for key, values in vary.items():
+        if key in TUNED and not any(key in type(workload).model_fields for workload in job.workloads):
+            raise InputError(
+                f"{key!r} is a setting, not a parameter. List its values as --{key.replace('_', '-')} A,B."
+            )
+        jobs = [replace(job, workloads=make_workloads(job.workloads, {key: value})) for value in values]
+        # The tunables' keys are these, and one parameter gets one column.
+        own_key = key.rpartition(".")[2] if len(job.workloads) == 1 else key
+        varied[own_key] = {_label(other, key): value for other, value in zip(jobs, values, strict=True)}
+    return varied
+
+
+def _label(job: Job, key: str) -> Any:
+    """A parameter's value as a number or as text, without secrets."""
+    owner, _, name = key.rpartition(".")
+    takers = (own for own in job.workloads if owner in ("", own.name) and name in type(own).model_fields)
+    taker = next(takers, None)
+    if taker is None:
+        raise InputError(f"`vary` takes single parameters, and {key!r} is a workload. Write {key}.NAME.")
+    value = parameters(taker)[name]
+    return json.dumps(value) if isinstance(value, list | dict) else value
 
 
 def timed_step(prepared: Prepared) -> Step:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ from headrace.engine.resume.folder import CARD, OutputFolder, read_json
 from headrace.errors import InputError
 from headrace.storage import versions
 from headrace.storage.writing.durable import write_text, writing
+from headrace.tuning.parameters import given_tunables
 from headrace.tuning.saved import digest, tuning_key
 from headrace.tuning.search.trials import TRIALS, Trial, read_trials, write_trials
 from headrace.tuning.sweep import TUNING, Sweep
@@ -22,12 +23,15 @@ _INTERVAL_SECONDS = 1.0  # Each write waits for the disk, and that is time taken
 class SweepFiles:
     """Writes `tuning.json` and `trials.parquet`. Use it only while the sweep holds its folder."""
 
-    def __init__(self, sweep: Sweep, planned: Planned, machine: Machine) -> None:
-        self._out, self._due = sweep.job.out, 0.0
+    def __init__(self, sweep: Sweep, planned: Planned, machine: Machine, swept: Collection[str]) -> None:
+        self._out, self._due, self._params = sweep.job.out, 0.0, sweep.own_params()
         settings = sweep.job.settings.model_dump(mode="json", exclude={"overwrite"})
-        self._key = digest(tuning_key(planned, machine) | {"sweep": [sweep.job.store, sweep.lists, settings]})
+        asked: list[Any] = [sweep.job.store, sweep.lists, settings]
+        if self._params:
+            asked += [given_tunables(sweep.job), list(swept), list(sweep.vary)]
+        self._key = digest(tuning_key(planned, machine) | {"sweep": asked})
         self.earlier_card = {} if sweep.job.settings.overwrite else self._unfinished()
-        self.earlier_trials = read_trials(self._out / TRIALS) if self.earlier_card else []
+        self.earlier_trials = read_trials(self._out / TRIALS, swept) if self.earlier_card else []
 
     def begin(self, card: Mapping[str, Any]) -> None:
         output = OutputFolder(self._out)
@@ -35,16 +39,17 @@ class SweepFiles:
             with writing(self._out):
                 output.withdraw()  # The pages are an earlier sweep's.
         write_text(output.working / "swept", "")  # It says that the two files are headrace's own.
-        write_trials(self._out / TRIALS, self.earlier_trials)  # Another sweep's must not pass for these.
+        # Another sweep's trials must not pass for these.
+        write_trials(self._out / TRIALS, self.earlier_trials, self._params)
         self._write_card(card)
 
     def note(self, trials: Sequence[Trial]) -> None:
         if time.perf_counter() > self._due:
-            write_trials(self._out / TRIALS, trials)
+            write_trials(self._out / TRIALS, trials, self._params)
             self._due = time.perf_counter() + _INTERVAL_SECONDS
 
     def end(self, card: Mapping[str, Any], trials: Sequence[Trial]) -> dict[str, Any]:
-        write_trials(self._out / TRIALS, trials)
+        write_trials(self._out / TRIALS, trials, self._params)
         return self._write_card(card)
 
     def _write_card(self, card: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import NoReturn
 
+from headrace.devices.machine import open_device
 from headrace.engine.card import Card, describe_job
 from headrace.engine.command import run_command
 from headrace.engine.executors.choose import Workers
@@ -13,30 +14,40 @@ from headrace.engine.metrics.summary import describe_metrics
 from headrace.engine.prepare import Planned, Prepared
 from headrace.engine.resume.folder import OutputFolder
 from headrace.errors import HeadraceError, StorageError
+from headrace.job import make_workloads
 from headrace.storage.writing.durable import remove, writing
-from headrace.tuning import forecast
+from headrace.tuning import forecast, gain, rehearsal
 from headrace.tuning.diagnosis import advice
 from headrace.tuning.diagnosis.baselines import time_baseline, time_scaling
 from headrace.tuning.diagnosis.counters import count_kernels
 from headrace.tuning.diagnosis.probes import Probes
 from headrace.tuning.lock import sole_use
-from headrace.tuning.restrictions import restrictions_of, save_tuning
+from headrace.tuning.restrictions import flag_of, restrictions_of, save_tuning
 from headrace.tuning.search.space import StepSpace
 from headrace.tuning.search.strategy import Decision, search
 from headrace.tuning.search.trials import Point
-from headrace.tuning.sweep import Sweep, input_bytes, timed_step, too_short
+from headrace.tuning.sweep import Sweep, input_bytes, too_short
 from headrace.tuning.sweep_files import SweepFiles
-from headrace.tuning.timing.evaluator import FAR_BEHIND, LONGEST_TRIAL_SHARE, LiveEvaluator, trial_seconds
+from headrace.tuning.timing.evaluator import (
+    FAR_BEHIND,
+    FIRST_LOOK_SHARE,
+    LONGEST_TRIAL_SHARE,
+    LiveEvaluator,
+    trial_seconds,
+)
 from headrace.tuning.timing.runner import TrialRunner
 from headrace.tuning.timing.time_budget import TimeBudget
 from headrace.tuning.timing.timer import WAVES, Timing
 from headrace.tuning.timing.warm_up import WarmUp, run_warm_up
+from headrace.tuning.variants import Variants
+from headrace.tuning.vary import time_varied
 from headrace.units import format_bytes
 
 Progress = Callable[[float, float], None]
 """Called with the seconds spent, and those of the budget."""
 Timeline = Mapping[str, list[Span]]
 
+_CEILING_TRIALS = 10
 _JOB_FIELDS = (
     "format",
     "store",
@@ -88,9 +99,11 @@ class _Tuner:
     ) -> None:
         self.sweep, self.planned, self.prepared, self.time_budget = sweep, planned, prepared, time_budget
         self._progress = progress or (lambda spent, budget: None)
-        self.files = SweepFiles(sweep, planned, prepared.machine)
+        self.variants = Variants(sweep, planned, prepared)
+        self.files = SweepFiles(sweep, planned, prepared.machine, self.variants.candidates)
         self._report_progress()
-        space = StepSpace(timed_step(prepared), prepared.machine, sweep.job.settings, sweep.lists)
+        step = self.variants.step(self.variants.default)
+        space = StepSpace(step, prepared.machine, sweep.job.settings, sweep.lists, variants=self.variants)
         workers.start(prepared.machine, max(space.worker_counts()))
         self.warm_up = run_warm_up(TrialRunner(prepared, workers), space, sweep.budget_seconds)
         if self.warm_up.least_trial_seconds > sweep.budget_seconds:
@@ -109,7 +122,9 @@ class _Tuner:
             # No trial costs more than two runs of the whole job.
             if rate * most_seconds < 2 * input_bytes(space.step)
         }
-        space = StepSpace(space.step, space.machine, space.settings, space.lists, most_in_flight_bytes)
+        space = StepSpace(
+            space.step, space.machine, space.settings, space.lists, most_in_flight_bytes, self.variants
+        )
         seconds, earlier = trial_seconds(budget_seconds, listed), self.files.earlier_trials
         return LiveEvaluator(
             trial_runner,
@@ -139,9 +154,13 @@ class _Tuner:
             self.files.begin(card("running"))
         try:
             decision = search(self.evaluator.space, self.evaluator) or self._no_winner()
+            if decision.ended_early:
+                self._end_soon()
+            decision = gain.against_the_defaults(self.evaluator, decision)
             timing = self._timing_of(decision.best)
             findings = self._diagnose(decision, timing)
             findings = card("complete") | findings
+            findings["payback_runs"] = gain.payback_runs(findings, timing.job_bytes)
             findings["verdict"] = advice.write_verdict(findings)
             findings["advice"] = advice.rank_advice(findings, self.probes.diagnosis)
         except BaseException as error:
@@ -153,57 +172,72 @@ class _Tuner:
         timeline = {name: worker.record.spans for name, worker in timing.metrics.workers.items()}
         return self.files.end(findings, self.evaluator.trials), timeline
 
+    def _end_soon(self) -> None:
+        """With nothing to gain, the diagnosis gets the rest of the first look's time, and enough for the ceilings."""
+        evaluator, budget_seconds = self.evaluator, self.sweep.budget_seconds
+        evaluator.seconds = evaluator.short_seconds
+        least_seconds = self.time_budget.spent_seconds + _CEILING_TRIALS * evaluator.seconds
+        aim_seconds = FIRST_LOOK_SHARE * budget_seconds - 2 * evaluator.seconds
+        self.time_budget.budget_seconds = min(budget_seconds, max(aim_seconds, least_seconds))
+
     def _diagnose(self, decision: Decision, timing: Timing) -> Card:
         """Examine the winner, in the order of what a user would miss most, since the budget may end at any point."""
         evaluator, best, rate = self.evaluator, decision.best, decision.ranking.typical_rate(decision.best)
         settings = self.sweep.job.settings.replace(**best.settings())
-        with self.time_budget.paused():  # None of this is a trial, or shrinks with the budget.
-            self.prepared = self.sweep.prepare(self.planned, self.prepared.machine, settings)
+        with self.time_budget.paused():  # None of this shrinks with the budget.
+            planned = self.variants.planned(best.params)
+            self.prepared = self.sweep.prepare(planned, self.prepared.machine, settings)
             saving = self._save(best)
             self._warn(decision)
-            fixed_seconds = forecast.fixed_seconds(evaluator, self.planned, self.prepared, timing)
+            with planned.warnings_set_aside(silent=True):  # They would be old or untrue.
+                opening_seconds = forecast.opening_seconds(evaluator, planned, self.prepared)
+                more_seconds = forecast.gathering_seconds(evaluator.sample(best), planned.source, timing)
+            varied = time_varied(self.sweep, evaluator, best, rate)
         baseline = time_baseline(evaluator, best, rate)
+        evaluator.space.unload_others(best)
         self.probes = Probes(evaluator, best, timing)
         self.probes.ceilings()
-        more_seconds = fixed_seconds + forecast.other_passes_seconds(evaluator, self.prepared, rate)
+        more_seconds += forecast.other_passes_seconds(evaluator, self.prepared, rate)
         scaling = time_scaling(evaluator, best, rate)
         self._report_progress()
         self.probes.comparisons()
+        working_seconds = timing.job_bytes / rate + more_seconds + self.warm_up.staging_seconds
+        prediction = self._prediction(timing, opening_seconds + working_seconds)
+        serial_rate = baseline.bytes_per_second if baseline else None
         return {
             **self._describe_ranking(decision),
+            **gain.describe_gain(evaluator, decision),
             "saving": saving,
             "bytes_per_second": rate,
             "bottleneck": advice.find_bottleneck(
                 self.probes.diagnosis, timing.bottleneck, timing.steady_bytes_per_second
             ),
-            "command": run_command(replace(self.sweep.job, settings=settings)),
-            "baseline": baseline and _rated(baseline.point, baseline.bytes_per_second),
-            "speedup": rate / baseline.bytes_per_second if baseline and baseline.bytes_per_second else None,
-            "prediction": self._prediction(timing, rate, more_seconds),
+            "baseline": baseline and _rated(baseline.point, serial_rate),
+            "serial_speedup": rate / serial_rate if serial_rate else None,
+            "vary": varied,
+            "prediction": prediction,
             "measured": describe_metrics([timing.metrics], timing.metrics.seconds),
             "diagnosis": advice.describe_diagnosis(self.probes.diagnosis, rate, self.warm_up.cache),
             "scaling": scaling,
             "counters": self._counters(best) if self.sweep.counters else None,
+            **self._command(best, working_seconds, prediction["seconds"]),
         }
 
     def _describe_ranking(self, decision: Decision) -> Card:
-        space, trials, ranking = self.evaluator.space, self.evaluator.trials, decision.ranking
-        usual = space.rule_of_thumb({})
-        default = next((p for p in ranking.ranked() if space.effect(p) == space.effect(usual)), None)
+        trials, ranking = self.evaluator.trials, decision.ranking
         overflowed = any(trial.status in ("out_of_memory", "over_budget") for trial in trials)
         fitted = [trial.batch_bytes for trial in trials if trial.bytes_per_second]
         return {
-            "best": decision.best.settings(),
+            "best": decision.best.keywords(),
             "spread": ranking.spread(decision.best),
             "ties": [_rated(point, ranking.typical_rate(point)) for point in decision.ties],
-            "default": default and _rated(default, ranking.typical_rate(default)),
-            "beats_default": bool(default) and default not in (decision.best, *ranking.contenders()),
+            "ended_early": decision.ended_early,
             "largest_batch_bytes": max(fitted) if overflowed else None,
             "untimed": decision.untimed,
         }
 
-    def _prediction(self, timing: Timing, rate: float, more_seconds: float) -> Card:
-        seconds = timing.job_bytes / rate + more_seconds + self.warm_up.staging_seconds
+    def _prediction(self, timing: Timing, seconds: float) -> Card:
+        """Of a call of `headrace.run` in a process that has already made one."""
         size, price = sum(map(input_bytes, self.prepared.steps)), self.sweep.price_per_hour
         return {
             "seconds": seconds,
@@ -211,8 +245,37 @@ class _Tuner:
             "bytes_per_second": size / seconds,
             "price_per_hour": price,
             "cost": None if price is None else price * seconds / 3600,
-            "basis": f"From trials of {format_bytes(timing.input_bytes)} of the job's {format_bytes(size)}. "
-            "It leaves out starting Python, Prefect and any workers.",
+            "basis": f"From trials of {format_bytes(timing.input_bytes)} of the job's {format_bytes(size)}.",
+        }
+
+    def _command(self, best: Point, working_seconds: float, call_seconds: float) -> Card:
+        """The command with the winner, and its time. This comes last, since the sweep's workers make room for it."""
+        sweep, machine = self.sweep, self.prepared.machine
+        job = replace(
+            sweep.job,
+            workloads=make_workloads(sweep.job.workloads, dict(best.params)),
+            settings=sweep.job.settings.replace(**best.settings()),
+        )
+        if job.reads_an_object:  # No command can name it.
+            return {"command": "", "command_kind": "call", "command_seconds": call_seconds}
+        with self.time_budget.paused():
+            self.evaluator.trial_runner.workers.close()
+            if not machine.workers:
+                open_device(machine.devices[0]).expect(None)
+            seconds = None
+            try:
+                rehearsed = rehearsal.Rehearsal(sweep, job, self.warm_up.uncached)
+                seconds = working_seconds + rehearsal.starting_and_ending_seconds(
+                    rehearsed, direct=sweep.direct
+                )
+            except HeadraceError as error:
+                self.planned.source.warn(
+                    f"The predicted time leaves out the command's start, since a rehearsal of it failed. {error}"
+                )
+        return {
+            "command": run_command(job) + (" --direct" if sweep.direct else ""),
+            "command_kind": "direct" if sweep.direct else "prefect",
+            "command_seconds": seconds,
         }
 
     def _counters(self, best: Point) -> Card:
@@ -227,7 +290,7 @@ class _Tuner:
         if best in self.evaluator.timings:
             return self.evaluator.timings[best]
         with self.evaluator.trial_runner.open_timer(
-            self.evaluator.sample, self.evaluator.space.schedule(best), best.workers
+            self.evaluator.sample(best), self.evaluator.space.schedule(best), best.workers
         ) as timer:
             return timer.time(self.evaluator.seconds)
 
@@ -237,17 +300,19 @@ class _Tuner:
         if any(len(values) > 1 for values in lists.values()):
             return _not_saved("only the listed values were tried")
         fixed = {name: values[0] for name, values in lists.items()}
-        if not self._was_judged(self.evaluator.space.rule_of_thumb(fixed)):
+        if not self._was_judged(self.evaluator.space.untuned):
             return _not_saved("they were not compared with the rule of thumb, which takes a longer --budget")
-        restrictions = restrictions_of(self.sweep.job.settings.replace(**fixed))
+        restrictions = restrictions_of(
+            replace(self.sweep.job, settings=self.sweep.job.settings.replace(**fixed))
+        )
         try:
-            save_tuning(self.planned, self.prepared.machine, restrictions, best.settings())
+            save_tuning(self.planned, self.prepared.machine, restrictions, best.keywords())
         except StorageError as error:
             self.planned.source.warn(
                 f"Later runs will not pick up this tuning. {error} HEADRACE_HOME moves it."
             )
             return _not_saved("they could not be saved")
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in restrictions)
+        flags = ", ".join(map(flag_of, restrictions))
         runs = f"Later runs with the same {flags}" if restrictions else "Later runs"
         return {"saved": True, "restrictions": restrictions, "text": f"{runs} pick these settings up."}
 
@@ -267,7 +332,8 @@ class _Tuner:
             )
         for trial in self.evaluator.trials:
             if trial.status == "mismatch":
-                warn(f"Settings change this job's results, so some were ruled out. {trial.detail}")
+                what = "Settings" if trial.point.params == self.variants.default else "Values of a Tunable"
+                warn(f"{what} change this job's results, so some were ruled out. {trial.detail}")
                 break
         if "device" in space.lists.get("decode", ()) and all(p.decode == "host" for p in space.listed):
             reason = space.unbounded(replace(decision.best, decode="device")).decode_reason
@@ -308,4 +374,4 @@ def _not_saved(reason: str) -> Card:
 
 
 def _rated(point: Point, bytes_per_second: float | None) -> Card:
-    return {"settings": point.settings(), "bytes_per_second": bytes_per_second}
+    return {"settings": point.keywords(), "bytes_per_second": bytes_per_second}

@@ -11,6 +11,11 @@ from headrace.units import format_rate, format_seconds
 _WORTH_SAYING = 1.05
 _NEARLY = 0.7
 _AS_GOOD = 0.85
+_COMMANDS = {
+    "direct": "The whole command, with `--direct`,",
+    "prefect": "The whole command, through Prefect,",
+    "call": "A call of `headrace.run`",
+}
 _CACHE_TEXTS = {
     "cached": "The store is in the page cache. The trials read it from there, and so will a run that starts soon.",
     "uncached": "The store is not in the page cache, or does not fit. So each trial read from the disk, as a run will.",
@@ -60,14 +65,32 @@ def describe_diagnosis(diagnosis: Diagnosis, rate: float, cache: str) -> dict[st
 
 
 def write_verdict(card: Mapping[str, Any]) -> str:
-    speedup = (
-        f", {card['speedup']:.2g} times the serial baseline" if (card["speedup"] or 0) > _WORTH_SAYING else ""
-    )
-    return (
-        f"{limit_in_words(card['bottleneck'], card)} The best settings reach {format_rate(card['bytes_per_second'])}"
-        f"{speedup}. The whole job should take {format_seconds(card['prediction']['seconds'])}. "
-        f"{card['saving']['text']}"
-    )
+    sentences = [_gain_in_words(card), _time_in_words(card), _payback_in_words(card), card["saving"]["text"]]
+    return " ".join(filter(None, [*sentences, limit_in_words(card["bottleneck"], card)]))
+
+
+def _gain_in_words(card: Mapping[str, Any]) -> str:
+    rate, speedup = format_rate(card["bytes_per_second"]), card["speedup"]
+    if speedup is None:
+        return f"The best settings reach {rate}. The defaults could not be timed."
+    gain = f"{speedup:.2f} ± {card['speedup_uncertainty']:.2f} times as fast"
+    if card["defaults_are_fine"]:
+        return f"The defaults are fine: the best settings found are {gain}, at {rate}."
+    doubt = "" if card["beats_default"] else " The trials were too noisy to be sure of a gain."
+    return f"The best settings are {gain} as the defaults, at {rate}.{doubt}"
+
+
+def _time_in_words(card: Mapping[str, Any]) -> str:
+    if card["command_seconds"] is None:
+        return f"The job should take {format_seconds(card['prediction']['seconds'])} once it has started."
+    return f"{_COMMANDS[card['command_kind']]} should take {format_seconds(card['command_seconds'])}."
+
+
+def _payback_in_words(card: Mapping[str, Any]) -> str:
+    runs = card["payback_runs"]
+    if runs is None:
+        return ""
+    return f"The sweep has paid for itself after {'one run' if runs == 1 else f'{runs:,} runs'}."
 
 
 def rank_advice(card: Mapping[str, Any], diagnosis: Diagnosis) -> list[Advice]:

@@ -17,7 +17,7 @@ def time_baseline(evaluator: LiveEvaluator, best: Point, rate: float) -> Trial |
     affordable_bytes = 2 ** round(slowest_rate * 2 * evaluator.seconds / WAVES).bit_length()
     size = best.batch_size if schedule.batch_bytes <= affordable_bytes else exact_bytes(affordable_bytes)
     point = evaluator.space.rule_of_thumb(
-        {"batch_size": size, "prefetch": 0, "readers": 1, "workers": 1, "decode": "host"}
+        {"batch_size": size, "prefetch": 0, "readers": 1, "workers": 1, "decode": "host"}, best.params
     )
     if evaluator.time_budget.left_seconds < 3 * evaluator.seconds or not evaluator.space.fits(point):
         return None
@@ -39,7 +39,7 @@ def time_scaling(evaluator: LiveEvaluator, best: Point, rate: float) -> dict[str
     }
     curves: dict[str, list[tuple[int, float]]] = {"strong": [], "weak": []}
     for count in counts:
-        point = space.rule_of_thumb(given | {"workers": count})
+        point = space.rule_of_thumb(given | {"workers": count}, best.params)
         for kind, batches in (
             ("strong", batches_per_worker * counts[-1]),
             ("weak", batches_per_worker * count),

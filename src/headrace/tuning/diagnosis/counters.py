@@ -141,7 +141,7 @@ def _write_pickled_step(space: StepSpace, best: Point) -> Path:
     small = space.schedule(best).batch_bytes <= _LARGEST_BATCH_BYTES
     size = best.batch_size if small else exact_bytes(_LARGEST_BATCH_BYTES)
     schedule = space.schedule(replace(best, batch_size=size, prefetch=0, decode="host"))
-    folders, work = pack(Loop(space.step).step, schedule, space.settings.replace(cache=None))
+    folders, work = pack(Loop(space.step_of(best.params)).step, schedule, space.settings.replace(cache=None))
     path = space.step.folder / "profiled"
     with writing(path):
         path.write_bytes(json.dumps([*sys.path, *folders]).encode() + b"\n" + work)

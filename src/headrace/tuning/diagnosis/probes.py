@@ -55,7 +55,7 @@ class Probes:
     def __init__(self, evaluator: LiveEvaluator, best: Point, timing: Timing) -> None:
         self._evaluator, self._best, self._timing = evaluator, best, timing
         self._time_budget, self._trial_runner = evaluator.time_budget, evaluator.trial_runner
-        self._step, self._schedule = evaluator.space.step, evaluator.space.schedule(best)
+        self._step, self._schedule = evaluator.space.step_of(best.params), evaluator.space.schedule(best)
         self._machine, self._settings = evaluator.space.machine, evaluator.space.settings.replace(cache=None)
         self._counts = timing.metrics.total().counts
         self._seconds = min(evaluator.seconds, _LONGEST_PROBE_SECONDS)
@@ -207,7 +207,7 @@ class Probes:
         return timing
 
     def _chunks(self, size_bytes: float) -> page_cache.Chunks:
-        sample, batch = self._evaluator.sample, self._schedule.batch
+        sample, batch = self._evaluator.sample(self._best), self._schedule.batch
         excerpts = sample.choose_excerpts(batch, math.ceil(size_bytes / self._schedule.batch_bytes), WAVES)
         return page_cache.chunks_under(
             self._step, (r for p in excerpts for r in sample.grid.batches(p, batch))

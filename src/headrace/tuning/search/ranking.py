@@ -10,6 +10,8 @@ SMALLEST_GAP = 0.02
 _PRIOR_NOISE, _PRIOR_WEIGHT = 0.04, 2
 """Stands for two repeats, so that a few lucky ones do not make the machine look silent."""
 _STANDARD_ERRORS = 3.2  # The leader is the luckiest of several, so two would part equal points too often.
+_USUAL_STANDARD_ERRORS = 1.96
+_MEDIAN_PENALTY = 1.2  # The median of a few trials varies this much more than their mean.
 
 
 class Ranking:
@@ -31,6 +33,9 @@ class Ranking:
         """Fastest first. A point that has failed once is left out."""
         return self._ranked
 
+    def is_barred(self, point: Point) -> bool:
+        return point in self._barred
+
     def rate(self, point: Point) -> float:
         return math.exp(statistics.fmean(self._logs[point]))
 
@@ -49,14 +54,21 @@ class Ranking:
         return math.log(self.rate(self.ranked()[0]) / self.rate(point))
 
     def margin(self, point: Point) -> float:
-        """The gap that noise can explain. The noise is pooled over all points."""
+        """The gap that noise can explain."""
+        return max(self._noise_between(self.ranked()[0], point, _STANDARD_ERRORS), SMALLEST_GAP)
+
+    def uncertainty(self, first: Point, second: Point) -> float:
+        """How far the logarithm of the ratio of their typical rates may be off, 19 times in 20."""
+        return _MEDIAN_PENALTY * self._noise_between(first, second, _USUAL_STANDARD_ERRORS)
+
+    def _noise_between(self, first: Point, second: Point, standard_errors: float) -> float:
+        """The noise is pooled over all points, and widened as in Student's distribution where repeats are few."""
         squares = (
             sum(_squared_deviations(logs) for logs in self._logs.values()) + _PRIOR_WEIGHT * _PRIOR_NOISE**2
         )
         freedom = sum(len(logs) - 1 for logs in self._logs.values()) + _PRIOR_WEIGHT
-        error = math.sqrt(squares / freedom * (1 / self.count(self.ranked()[0]) + 1 / self.count(point)))
-        student = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * freedom))
-        return max(student * error, SMALLEST_GAP)
+        error = math.sqrt(squares / freedom * (1 / self.count(first) + 1 / self.count(second)))
+        return error * standard_errors * (1 + (standard_errors**2 + 1) / (4 * freedom))
 
     def contenders(self) -> list[Point]:
         """The leader, and those that are not shown to be slower."""

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.devices.machine import Machine
 from headrace.engine.planning.grid import evened
@@ -15,8 +15,11 @@ from headrace.engine.planning.step import Step
 from headrace.errors import BudgetError
 from headrace.settings import TUNED, Settings
 from headrace.tuning.search.strategy import Move
-from headrace.tuning.search.trials import Point
+from headrace.tuning.search.trials import Params, Point
 from headrace.units import KiB, MiB, exact_bytes
+
+if TYPE_CHECKING:
+    from headrace.tuning.variants import Variants
 
 Lists = Mapping[str, Sequence[Any]]
 """The values that the user gave for some of the tuned settings."""
@@ -34,8 +37,19 @@ def nearest_step(ladder: Mapping[Any, float], now: float, factor: float) -> Any:
     return min(beyond, key=lambda value: abs(math.log(ladder[value] / (now * factor))), default=None)
 
 
+def other_values(candidates: Sequence[Any], now: Any, *, far: bool) -> list[Any]:
+    """The next larger and smaller number, or with `far` all others. Words have no order, so all of them are near."""
+    if far or any(isinstance(value, str) for value in candidates):
+        return [value for value in candidates if value != now]
+    larger, smaller = [value for value in candidates if value > now], [v for v in candidates if v < now]
+    return sorted(larger)[:1] + sorted(smaller)[-1:]
+
+
 class StepSpace:
-    """`settings` holds what is not tuned. `most_in_flight_bytes`, by route, shrinks the starting points."""
+    """`settings` holds what is not tuned. `most_in_flight_bytes`, by route, shrinks the starting points.
+
+    `variants` has the step under other values of its parameters.
+    """
 
     def __init__(
         self,
@@ -44,28 +58,41 @@ class StepSpace:
         settings: Settings,
         lists: Lists,
         most_in_flight_bytes: Mapping[str, float] | None = None,
+        variants: "Variants | None" = None,
     ) -> None:
         self.step, self.machine, self.settings, self.lists = step, machine, settings, lists
         self._most_in_flight_bytes = most_in_flight_bytes or {}
-        self._schedulers: dict[int, Scheduler] = {}
+        self._variants = variants
+        self._default_params = variants.default if variants else ()
+        self._schedulers: dict[tuple[int, Params], Scheduler] = {}
         self._schedules: dict[Point, Schedule] = {}
         self.usual_workers = machine.workers or len(machine.devices)
 
-    def scheduler(self, workers: int) -> Scheduler:
-        if workers not in self._schedulers:
+    def step_of(self, params: Params) -> Step:
+        return self._variants.step(params) if self._variants and params else self.step
+
+    def unload_others(self, point: Point) -> None:
+        """Make room for this point's model."""
+        if self._variants:
+            self._variants.unload_others(point.params)
+
+    def scheduler(self, workers: int, params: Params = ()) -> Scheduler:
+        if (workers, params) not in self._schedulers:
             budget = budget_of(self.machine, self.settings, workers)
-            self._schedulers[workers] = self.step.scheduler(self.machine, budget)
-        return self._schedulers[workers]
+            self._schedulers[workers, params] = self.step_of(params).scheduler(self.machine, budget)
+        return self._schedulers[workers, params]
 
     def schedule(self, point: Point) -> Schedule:
         """Raises `BudgetError` for a point that does not fit."""
         if point not in self._schedules:
-            self._schedules[point] = self.scheduler(point.workers).fit(Settings(**point.settings()))
+            self._schedules[point] = self.scheduler(point.workers, point.params).fit(
+                Settings(**point.settings())
+            )
         return self._schedules[point]
 
     def unbounded(self, point: Point) -> Schedule:
         """What a point would need, whether or not it fits."""
-        return self._unbounded_scheduler(point.workers).fit(Settings(**point.settings()))
+        return self._unbounded_scheduler(point.workers, point.params).fit(Settings(**point.settings()))
 
     def fits(self, point: Point) -> bool:
         try:
@@ -82,20 +109,31 @@ class StepSpace:
             )
         )
 
-    def rule_of_thumb(self, given: Mapping[str, Any]) -> Point:
+    @functools.cached_property
+    def untuned(self) -> Point:
+        """What a run does without a tuning, if it is given the sweep's single values and none of its lists."""
+        fixed = {name: values[0] for name, values in self.lists.items() if len(values) == 1}
+        # The sweep's cluster has no more workers than were listed.
+        return self.rule_of_thumb({"workers": min(self.usual_workers, max(self.worker_counts()))} | fixed)
+
+    @property
+    def default(self) -> Point | None:
+        return self.untuned if all(len(values) == 1 for values in self.lists.values()) else None
+
+    def rule_of_thumb(self, given: Mapping[str, Any], params: Params = ()) -> Point:
         """What `run` does with these settings and no saved tuning. The point may not fit."""
-        workers = given.get("workers", self.usual_workers)
+        workers, params = given.get("workers", self.usual_workers), params or self._default_params
         try:
-            schedule = self.scheduler(workers).fit(Settings(**given))
+            schedule = self.scheduler(workers, params).fit(Settings(**given))
         except BudgetError:
-            schedule = self._unbounded_scheduler(workers).fit(Settings(**given))
+            schedule = self._unbounded_scheduler(workers, params).fit(Settings(**given))
         size = given.get("batch_size") or self._named(schedule.batch_bytes)
         return Point(
-            size, given.get("prefetch", schedule.prefetch), schedule.readers, workers, schedule.decode
+            size, given.get("prefetch", schedule.prefetch), schedule.readers, workers, schedule.decode, params
         )
 
-    def starting_point(self, given: Mapping[str, Any]) -> Point:
-        point = self.rule_of_thumb(given)
+    def starting_point(self, given: Mapping[str, Any], params: Params = ()) -> Point:
+        point = self.rule_of_thumb(given, params)
         most_bytes = self._most_in_flight_bytes.get(point.decode, math.inf)
         while self.fits(point) and self.in_flight_bytes(point) > most_bytes:
             smaller = None
@@ -112,9 +150,25 @@ class StepSpace:
         given = {name: getattr(point, name) for name in TUNED if name in self.lists}
         routes = [] if "decode" in given else [{"decode": route} for route in ("host", "device")]
         counts = [] if "workers" in given else [{"workers": count} for count in self.worker_counts()]
-        starts = (self.starting_point(given | change) for change in routes + counts)
+        starts = (self.starting_point(given | change, point.params) for change in routes + counts)
         others = [other for other in starts if (other.decode, other.workers) != (point.decode, point.workers)]
         return [other for other in (self.rule_of_thumb(given), *others) if self.fits(other)]
+
+    def retuned(self, point: Point, *, far: bool) -> list[tuple[Point, str]]:
+        """Where a value needs more memory than the point leaves, the other settings start afresh."""
+        variants, found = self._variants, []
+        for key, now in point.params if variants else ():
+            assert variants
+            for value in other_values(variants.candidates[key], now, far=far):
+                params = tuple((dict(point.params) | {key: value}).items())
+                if not variants.is_usable(params):
+                    continue
+                other = replace(point, params=params)
+                if not self.fits(other):
+                    other = self.starting_point({name: getattr(point, name) for name in self.lists}, params)
+                if self.fits(other):
+                    found.append((other, f"{key}={value}"))
+        return found
 
     def worker_counts(self) -> list[int]:
         doubling = {2**power for power in range(self.usual_workers.bit_length())}
@@ -139,7 +193,7 @@ class StepSpace:
         if not self.fits(point):
             return point
         schedule = self.schedule(point)
-        return schedule.batch, schedule.lanes, schedule.readers, schedule.decode, point.workers
+        return schedule.batch, schedule.lanes, schedule.readers, schedule.decode, point.workers, point.params
 
     def memory_bytes(self, point: Point) -> int:
         schedule = self.schedule(point)
@@ -189,7 +243,7 @@ class StepSpace:
             next(n for n in rounded if coverage.box_of(n, part) == coverage.box_of(size_bytes, part))
         )
 
-    def _unbounded_scheduler(self, workers: int) -> Scheduler:
-        budget = self.scheduler(workers).budget
+    def _unbounded_scheduler(self, workers: int, params: Params = ()) -> Scheduler:
+        budget = self.scheduler(workers, params).budget
         unbounded = replace(budget, host_bytes=1 << 62, device_bytes=budget.device_bytes and 1 << 62)
-        return self.step.scheduler(self.machine, unbounded)
+        return self.step_of(params).scheduler(self.machine, unbounded)

@@ -4,6 +4,7 @@ It knows nothing of engines or clocks, so a recorded sweep can stand in for a ma
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,8 +12,15 @@ from typing import NamedTuple, Protocol
 from headrace.tuning.search.ranking import SMALLEST_GAP, Ranking
 from headrace.tuning.search.trials import Phase, Point, Trial
 
-_REPEAT_LISTED_UNTIL, _CLIMB_UNTIL, _RACE_UNTIL = 0.4, 0.6, 0.88
+WORTH_TUNING = 1.05
+"""Where nothing is faster than the defaults by more than this factor, they are fine."""
+_CLEAR_GAIN = 1.25
+_CHALLENGES = 4
+"""How often a point must beat the defaults by a small gain before that is believed."""
+_FURTHER_STEPS = 2
+_CHALLENGE_UNTIL, _REPEAT_LISTED_UNTIL, _CLIMB_UNTIL, _RACE_UNTIL = 0.3, 0.4, 0.6, 0.88
 """Shares of the search's time."""
+_STEEP_GAIN, _STEEP_TRIALS = 1.1, 4
 _DROP_BELOW = 0.75
 _WORTH_A_CLIMB = 0.75
 """The share of the leader's rate that the best point of another route or worker count must reach."""
@@ -43,6 +51,7 @@ _MORE, _FEWER = Move(readers=2), Move(readers=0.7)
 _FINER, _COARSER = Move(batch=0.5, lanes=2), Move(batch=2, lanes=0.5)
 _COARSE_MOVES = (_LARGER, _DEEPER, _FEWER, _MORE, _SMALLER, _FINER, _COARSER, _SHALLOWER)
 _FINE_MOVES = (Move(readers=0.85), Move(readers=1.2), Move(lanes=1.3), Move(lanes=0.75))
+_LANE_FACTORS = (4, 3, 2, 1.5, 1.3, 1, 0.75, 0.5)
 _REMEDIES = {
     # Readers that contend for memory or the GIL look like slow storage.
     "read": (Move(2, 2, 2), _MORE, _LARGER, _COARSER, _FEWER, _DEEPER),
@@ -60,6 +69,13 @@ class Space(Protocol):
     @property
     def listed(self) -> Sequence[Point]:
         """Each combination of the user's lists, with the rule of thumb for the other settings."""
+
+    @property
+    def default(self) -> Point | None:
+        """What a run does without a tuning; None where the user listed values to choose from."""
+
+    def retuned(self, point: Point, *, far: bool) -> Sequence[tuple[Point, str]]:
+        """Points with the next value of one `Tunable`, or with `far` any other value. Each has it in words."""
 
     def moved(self, point: Point, move: Move) -> Point | None:
         """The nearest point in that direction, if there is one that fits the budgets."""
@@ -88,6 +104,16 @@ class Decision:
     ranking: Ranking
     untimed: int
     """Listed points that the budget did not reach."""
+    ended_early: bool = False
+    """Whether a first look found that the defaults are fine."""
+
+    def timed(self, space: Space, point: Point) -> Point:
+        return _timed(self.ranking, space, point)
+
+
+def _timed(ranking: Ranking, space: Space, point: Point) -> Point:
+    """The ranked point that runs as this one does, or else this one."""
+    return next((other for other in ranking.ranked() if space.effect(other) == space.effect(point)), point)
 
 
 def search(space: Space, evaluator: Evaluator) -> Decision | None:
@@ -99,9 +125,16 @@ class _Search:
     def __init__(self, space: Space, evaluator: Evaluator) -> None:
         self.space, self.evaluator, self.ranking = space, evaluator, Ranking()
         self._tried: set[Hashable] = set()
+        self._last_move: Move | None = None
+        """The move that gave the leader, if it was the latest."""
 
     def decide(self) -> Decision | None:
         untimed = self._time_listed()
+        if self._defaults_are_fine():
+            return self._early_decision()
+        return self._full_search(untimed)
+
+    def _full_search(self, untimed: int) -> Decision | None:
         climbed = None
         while self.ranking.ranked() and self.ranking.ranked()[0] != climbed:
             self._climb()
@@ -144,32 +177,100 @@ class _Search:
             if not trial or trial.status != "out_of_memory":
                 return
 
-    def _climb(self) -> None:
-        last: Move | None = None
-        while self.evaluator.spent_share() < _CLIMB_UNTIL:
+    def _defaults_are_fine(self) -> bool:
+        """A first look: one step from the defaults in every direction. It ends as soon as one is worth taking."""
+        default = self._timed_default()
+        if default is None:
+            return False
+        if not self._none_beats(default, self._steps_from(default)):
+            return False
+        for _ in range(_FURTHER_STEPS):  # Small gains may add up.
             leader = self.ranking.ranked()[0]
-            candidate = self._next_candidate(last)
+            untried = (step for step in self._steps_from(leader) if self._is_untried(step[0]))
+            if self.ranking.gap(default) > SMALLEST_GAP and not self._none_beats(
+                default, itertools.islice(untried, 1)
+            ):
+                return False
+        if self.ranking.count(default) < _LEAST_REPEATS - 1:
+            self._measure(default, "repeat", "the defaults")
+        return not self._is_beaten(default)
+
+    def _timed_default(self) -> Point | None:
+        """A short budget starts from smaller batches than the defaults, and then there is no first look."""
+        default = self.space.default and _timed(self.ranking, self.space, self.space.default)
+        return default if default in self.ranking.ranked() else None
+
+    def _none_beats(self, default: Point, steps: Iterator[tuple[Point, Move | None, str]]) -> bool:
+        for point, move, reason in steps:
+            if not self._is_untried(point):
+                continue
+            if self.evaluator.spent_share() >= _CLIMB_UNTIL:
+                return False
+            self._measure(point, "search", reason, _DROP_BELOW * self.ranking.rate(default))
+            if self._is_beaten(default):
+                self._last_move = move if self.ranking.ranked()[:1] == [point] else None
+                return False
+        return True
+
+    def _is_beaten(self, default: Point) -> bool:
+        """Repeat the leader and the defaults in turns, until its gain is believed or has gone."""
+        ranking = self.ranking
+        while not ranking.is_barred(default) and ranking.gap(default) > math.log(WORTH_TUNING):
+            leader = ranking.ranked()[0]
+            is_clear = ranking.gap(default) > min(ranking.margin(default), math.log(_CLEAR_GAIN))
+            point = min(default, leader, key=ranking.count)
+            count = ranking.count(point)
+            if is_clear or count >= _CHALLENGES or self.evaluator.spent_share() >= _CHALLENGE_UNTIL:
+                return True
+            self._measure(point, "repeat", "the leader against the defaults")
+            if ranking.count(point) == count:
+                return True
+        return ranking.is_barred(default)
+
+    def _early_decision(self) -> Decision | None:
+        """The defaults win, unless the leader is shown to be faster."""
+        default, close = self._timed_default(), self.ranking.contenders()
+        best = default if default and default in close else close[0]
+        self._measure(best, "confirm", "the winner, afresh")
+        if self.ranking.is_barred(best):
+            return self._full_search(0)
+        return Decision(best, [], self.ranking, 0, ended_early=True)
+
+    def _is_untried(self, point: Point) -> bool:
+        return self.space.effect(point) not in self._tried
+
+    def _climb(self) -> None:
+        """While it still gains much, the climb also takes the time of the race."""
+        rates: list[float] = []
+        while True:
+            leader = self.ranking.ranked()[0]
+            rates.append(self.ranking.rate(leader))
+            is_steep = rates[-1] > _STEEP_GAIN * rates[-_STEEP_TRIALS - 1 :][0]
+            if self.evaluator.spent_share() >= (_RACE_UNTIL if is_steep else _CLIMB_UNTIL):
+                return
+            candidate = next((step for step in self._candidates() if self._is_untried(step[0])), None)
             if not candidate:
                 return
             point, move, reason = candidate
             self._measure(point, "search", reason, _DROP_BELOW * self.ranking.rate(leader))
-            last = move if self.ranking.ranked()[0] == point else None
+            self._last_move = move if self.ranking.ranked()[0] == point else None
 
-    def _next_candidate(self, last: Move | None) -> tuple[Point, Move | None, str] | None:
-        for point, move, reason in self._candidates(last):
-            if self.space.effect(point) not in self._tried:
-                return point, move, reason
-        return None
-
-    def _candidates(self, last: Move | None) -> Iterator[tuple[Point, Move | None, str]]:
-        """Points to try, each with its move and its reason, the most promising first."""
-        leader, *others = self.ranking.ranked()
-        for point in self.space.alternatives(leader):
-            yield point, None, "another starting point"
+    def _steps_from(self, point: Point, last: Move | None = None) -> Iterator[tuple[Point, Move | None, str]]:
+        """Points one step away, each with its move and its reason, the most promising first."""
+        for other in self.space.alternatives(point):
+            yield other, None, "another starting point"
         if last:
-            yield from self._around(leader, [last], "that helped")
-        yield from self._remedies(leader)
-        yield from self._around(leader, _COARSE_MOVES, "near the leader")
+            yield from self._around(point, [last], "that helped")
+        for other, words in self.space.retuned(point, far=False):
+            yield other, None, f"another value: {words}"
+        yield from self._remedies(point)
+        yield from self._around(point, _COARSE_MOVES, "near the leader")
+        for other, words in self.space.retuned(point, far=True):
+            yield other, None, f"another value: {words}"
+
+    def _candidates(self) -> Iterator[tuple[Point, Move | None, str]]:
+        leader, *others = self.ranking.ranked()
+        yield from self._steps_from(leader, self._last_move)
         best_by_route_and_workers = {
             (point.decode, point.workers): point for point in reversed([leader, *others])
         }
@@ -182,8 +283,19 @@ class _Search:
 
     def _remedies(self, point: Point) -> Iterator[tuple[Point, Move, str]]:
         stage = self.ranking.bottlenecks[point]
+        yield from self._at_the_memory_limit(point, stage)
         moves = _REMEDIES["device decode" if (stage, point.decode) == ("decode", "device") else stage]
-        return self._around(point, moves, f"{stage} was the limit")
+        yield from self._around(point, moves, f"{stage} was the limit")
+
+    def _at_the_memory_limit(self, point: Point, stage: str) -> Iterator[tuple[Point, Move, str]]:
+        """Where more prefetch does not fit, other batch sizes, each with as much of it as does."""
+        if self.space.moved(point, _DEEPER) or not self.space.moved(point, Move(batch=0.25, lanes=2)):
+            return
+        for batch in (0.5, 0.25, 1, 2) if stage == "compute" else (2, 1, 0.5):
+            moves = [
+                Move(batch, lanes) for lanes in _LANE_FACTORS if 1 <= batch * lanes <= 2 or lanes > 1 > batch
+            ]
+            yield from itertools.islice(self._around(point, moves, "memory was the limit"), 1)
 
     def _around(self, point: Point, moves: Sequence[Move], why: str) -> Iterator[tuple[Point, Move, str]]:
         for move in moves:

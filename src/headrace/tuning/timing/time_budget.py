@@ -37,3 +37,14 @@ class TimeBudget:
             seconds, self._paused_at = time.perf_counter() - self._paused_at, 0.0
             self._origin += seconds
             self.paused_seconds += seconds
+
+    @contextmanager
+    def overtime(self) -> Iterator[None]:
+        """For a trial that must be made. The clock stands still, with one whole budget left on it."""
+        budget_seconds = self.budget_seconds
+        with self.paused():
+            self.budget_seconds += self.spent_seconds
+            try:
+                yield
+            finally:
+                self.budget_seconds = budget_seconds

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headrace.engine.executors.runner import Runner, submit_parts
 from headrace.engine.metrics.record import PartReport, Record
@@ -135,6 +135,10 @@ class Timer:
     @property
     def lanes(self) -> int:
         return self.schedule.lanes * self.workers
+
+    def within(self, seconds: float) -> "Timer":
+        """The same timer, but it gives up this long from now at the latest."""
+        return replace(self, deadline=min(self.deadline, time.perf_counter() + seconds))
 
     def warm_up(self) -> Timing:
         """A batch for every lane, so that buffers and slabs exist."""

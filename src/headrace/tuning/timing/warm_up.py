@@ -97,7 +97,8 @@ def _time_wave(
     smaller = replace(point, batch_size=exact_bytes(max(round(size_bytes), 1)))
     if size_bytes < space.schedule(point).batch_bytes and space.fits(smaller):
         point = smaller
-    with trial_runner.open_timer(Sample(space.step), space.schedule(point), point.workers) as timer:
+    sample = Sample(space.step_of(point.params))
+    with trial_runner.open_timer(sample, space.schedule(point), point.workers) as timer:
         return [timer.warm_up() for _ in range(times)][-1]
 
 
