@@ -57,17 +57,17 @@ class Grid:
     remote: bool = False
 
 
-_SIZES = ("64KiB", "128KiB", "256KiB", "512KiB", "1MiB", "2MiB", "4MiB", "8MiB")
+_SIZES = ("64KiB", "128KiB", "256KiB", "512KiB", "1MiB", "2MiB", "4MiB")
 _TIGHT = BoundJob(Hungry(), "noise", {"host_memory": "64MiB"})
 GRIDS = {
     "decode": Grid(BoundJob("stats", "coordinates-zstd"), (64, 32, 16, 8), (1, 2, 4, 6), (4, 8, 14, 20)),
     "read": Grid(BoundJob("stats", "coordinates-raw"), (256, 64, 32, 16), (1, 3, 7, 11), (6, 10, 14, 20)),
     "compute": Grid(BoundJob(Churn(), "coordinates-raw"), (512, 128, 32, 16), (0, 1, 3, 7), (2, 4, 8, 14)),
     "remote": Grid(
-        BoundJob(Glance(), "noise"), _SIZES[3:], (1, 2, 5, 11), (1, 2, 4, 8, 16, 32), 64 * MiB, True
+        BoundJob(Glance(), "noise"), _SIZES[2:], (1, 2, 5, 11), (1, 2, 4, 8, 16, 32), 32 * MiB, True
     ),
-    "tunable": Grid(BoundJob(Blocked(), "noise"), _SIZES[3:], (0, 1, 2, 5), (1, 2), 64 * MiB),
-    "tight": Grid(_TIGHT, _SIZES[:-1], (0, 1, 2, 3, 5, 7, 11, 15), (1, 2, 4, 8), 256 * MiB),
+    "tunable": Grid(BoundJob(Blocked(), "noise"), _SIZES[2:], (0, 1, 2, 5), (1, 2), 32 * MiB),
+    "tight": Grid(_TIGHT, _SIZES, (0, 1, 2, 3, 5, 7, 11, 15), (1, 2, 4, 8), 256 * MiB),
 }
 CPU_GRID = (64, 32, 16, 8), (0, 1, 2, 4), (1, 2, 3, 4)
 
