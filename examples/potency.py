@@ -1,4 +1,4 @@
-"""Train a small network on measured activities, and score compounds with it on two workers.
+"""Train a small network on measured activities, tune it, and score compounds with it on two workers.
 
     python examples/potency.py screen
 
@@ -6,6 +6,8 @@ The data are the 1,017 compounds of the ChEMBL assay CHEMBL2321810, which RDKit 
 `molecular` and `models`. Afterwards the network scores any library:
 
     headrace run examples/potency.py:Potency library.smi -p weights=screen/weights.npz -p precision=float16
+
+potency.toml has the same job as a file, and potency.yaml deploys it to Prefect.
 """
 
 import csv
@@ -94,12 +96,22 @@ def train(library, measured, weights):
     )
 
 
-def main(folder, **settings):
+def main(folder, budget="20s", **settings):
     folder.mkdir(parents=True, exist_ok=True)
     library, weights = folder / "library.zarr", folder / "weights.npz"
     measured = prepare(library)
     train(library, measured, weights)
     settings = {"workers": 2, "part_size": "64KiB", "overwrite": True} | settings
+    # The sweep chooses `block`, and the run picks that up. Of `precision` it only gives the speed and the error.
+    vary = {"precision": ["float32", "float16"]}
+    tuning = headrace.tune(
+        Potency(weights=weights), library, folder / "sweep", vary=vary, budget=budget, **settings
+    )
+    half = tuning.card["vary"][1]
+    print(tuning.card["verdict"])
+    print(
+        f"float16 is {half['speedup']:.2g} times as fast, and moves an activity by up to {half['max_error']:.2g}."
+    )
     result = headrace.run(Potency(weights=weights), library, folder / "scores", **settings)
     predicted = result.table()["activity"].to_numpy()
     correlation = np.corrcoef(predicted[HELD_OUT], measured[HELD_OUT])[0, 1]

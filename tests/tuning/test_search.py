@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import replay
-from benchmarks.search import SHARE_OF_THE_GRID
+from benchmarks.search import share_for
 from headrace.tuning.search.ranking import Ranking
 from headrace.tuning.search.strategy import search
 from headrace.tuning.search.trials import Point, Trial
@@ -130,7 +130,7 @@ def test_the_bottleneck_leads_from_a_poor_start_to_the_top(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(saved))
     recording = replay.Recording(tmp_path / "model.json")
     means = {
-        name: statistics.fmean(replay.outcomes(recording, method, SHARE_OF_THE_GRID, 8))
+        name: statistics.fmean(replay.outcomes(recording, method, 0.2, 8))
         for name, method in replay.METHODS.items()
     }
     assert means["headrace"] == max(means.values()) >= 0.95
@@ -155,7 +155,7 @@ class NeverRefusing(replay.ReplayEvaluator):
 def test_a_replayed_search_stops_by_itself_in_time_to_confirm_its_winner(path):
     recording = replay.Recording(path)
     for seed in range(20):
-        evaluator = NeverRefusing(recording, SHARE_OF_THE_GRID * recording.saved["grid_seconds"], seed)
+        evaluator = NeverRefusing(recording, share_for(recording) * recording.saved["grid_seconds"], seed)
         best = replay.by_headrace(recording, evaluator)
         assert max(share for phase, share in evaluator.shares_at_start if phase != "confirm") < 0.9
         confirmed = [trial.point for trial in evaluator.trials if trial.phase == "confirm"]
@@ -165,12 +165,38 @@ def test_a_replayed_search_stops_by_itself_in_time_to_confirm_its_winner(path):
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("from_anywhere", [False, True])
-def test_a_replayed_search_comes_within_five_percent_of_the_best(request, path, from_anywhere):
+def test_a_replayed_search_comes_within_five_percent_of_the_best(path, from_anywhere):
     recording = replay.Recording(path)
-    shares = replay.outcomes(recording, replay.by_headrace, SHARE_OF_THE_GRID, 128, from_anywhere)
+    shares = replay.outcomes(recording, replay.by_headrace, share_for(recording), 128, from_anywhere)
     assert sum(map(bool, recording.rates.values())) >= 60
     assert statistics.fmean(shares) >= 0.95
-    if path.stem == "h100-read":
-        reason = "this grid's best rate is a lucky one, which no method nears reliably: see docs/tuning.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert statistics.fmean(share >= 0.95 for share in shares) >= (0.75 if from_anywhere else 0.9)
+
+
+def hill(tmp_path, top):
+    """A flat machine with 4% of noise, on which twice the default's prefetch is `top` times as fast."""
+    grid = itertools.product((64, 128, 256, 512, 1024), (0, 1, 3, 7, 15), (2, 4, 8, 12, 16))
+    rates = {own: top if own[1] > 3 else 1 for own in grid}
+    points = [modelled(*own) | {"rates": [rate * 0.972, rate * 1.028]} for own, rate in rates.items()]
+    (tmp_path / "flat.json").write_text(json.dumps({"points": points, "rule_of_thumb": modelled(256, 3, 8)}))
+    return replay.Recording(tmp_path / "flat.json")
+
+
+@pytest.mark.parametrize(("top", "least", "most"), [(1, 0.9, 1), (1.02, 0.8, 1), (1.15, 0, 0.05)])
+def test_the_search_ends_early_only_where_the_defaults_are_fine(tmp_path, top, least, most):
+    recording = hill(tmp_path, top)
+    evaluators = [replay.ReplayEvaluator(recording, 160, seed) for seed in range(100)]
+    early = [search(recording, own).ended_early and own.spent_share() < 0.2 for own in evaluators]
+    assert least <= statistics.fmean(early) <= most
+
+
+def test_the_uncertainty_holds_the_true_ratio_nineteen_times_in_twenty():
+    first, second, held = Point("1MiB", 1, 1, 1, "host"), Point("1MiB", 2, 1, 1, "host"), []
+    luck = random.Random(0)
+    for _ in range(400):
+        ranking = Ranking()
+        for point, rate in [(first, 150), (second, 100)] * 4:
+            ranking.add(Trial(point, "repeat", "ok", rate * luck.lognormvariate(0, 0.06), "read"))
+        ratio = ranking.typical_rate(first) / ranking.typical_rate(second)
+        held.append(abs(math.log(ratio / 1.5)) <= ranking.uncertainty(first, second))
+    assert 0.92 <= statistics.fmean(held) <= 0.99

@@ -262,7 +262,8 @@ def test_a_partial_in_a_file_is_found_again_from_its_run_card(store, tmp_path):
 def test_the_example_learns_real_activities_and_scores_them_on_two_workers(tmp_path):
     pytest.importorskip("rdkit")
     example = sys.modules[load_workload(f"{ROOT}/examples/potency.py:Potency").__module__]
-    result = example.main(tmp_path, device="cpu")
+    result = example.main(tmp_path, device="cpu", budget="8s")
+    assert len(set(headrace.Tuning.open(tmp_path / "sweep").trials()["param.block"].to_pylist())) > 1
     assert len(result.card["workers"]) == 2
     exact, measured = result.table()["activity"].to_numpy(), example.prepare(tmp_path / "again.zarr")
     assert np.corrcoef(exact[::5], measured[::5])[0, 1] > 0.8

@@ -15,7 +15,7 @@ from headrace.tuning.search.trials import Phase, Point, Trial
 WORTH_TUNING = 1.05
 """Where nothing is faster than the defaults by more than this factor, they are fine."""
 _CLEAR_GAIN = 1.25
-_CHALLENGES = 4
+_CHALLENGES = 7
 """How often a point must beat the defaults by a small gain before that is believed."""
 _FURTHER_STEPS = 2
 _CHALLENGE_UNTIL, _REPEAT_LISTED_UNTIL, _CLIMB_UNTIL, _RACE_UNTIL = 0.3, 0.4, 0.6, 0.88
