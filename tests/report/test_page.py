@@ -61,7 +61,7 @@ def test_a_sweep_draws_every_chart_and_leads_with_the_verdict(swept, look):
     top = seen.text("header")
     wanted = ["Reading made-up is the limit.", "1.50× ± 0.07", "30 min", "3 runs", "at 3.00", "--prefetch 4"]
     assert sorted(wanted, key=top.index) == wanted
-    assert all(text in seen.text("#tuning table") for text in ("made-up=half", "1.5×", "0.002", "unbounded"))
+    assert all(text in seen.text("#tuning table") for text in ("half", "1.5×", "0.002", "unbounded"))
     best = seen.traces("throughput")[1]
     assert (best["x"], best["y"]) == ([2**26, 2**28], [16, 30])
     assert (best["error_y"]["arrayminus"], best["error_y"]["array"]) == ([0, 2], [0, 3])

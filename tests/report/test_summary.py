@@ -29,7 +29,7 @@ def test_a_sweep_gives_the_command_the_prediction_and_the_best_trials_by_their_m
     assert "Speed-up: **1.50× ± 0.07** (over the defaults, 20 GB/s)" in text
     assert "Whole command: **30 min** (predicted for all 48.83 TiB, with --direct)" in text
     assert "Pays after: **3 runs**" in text
-    assert "| made-up=half | 45 GB/s | 1.5× | 0.002 |" in text
+    assert "| half | 1.5× | 0.002 | 45 GB/s |" in text
     assert "Predicted cost: **1.50**" in text
     assert "| --- | --: | --: |\n| 256 MiB | 4 | 8 | 2 | device | 30 GB/s | 3 |\n| 256 MiB | 2 | 8 |" in text
     assert "Move made-up. (up to 1.6× as fast)" in text

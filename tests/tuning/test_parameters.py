@@ -64,6 +64,8 @@ def test_a_tunable_is_swept_saved_and_used_with_one_load_of_the_model(values, tm
     assert card["speedup"] == pytest.approx(card["bytes_per_second"] / card["default_bytes_per_second"])
     assert card["speedup"] > 1.5
     assert not card["defaults_are_fine"]
+    if card["beats_default"]:  # A busy machine may leave the gain in doubt.
+        assert card["payback_runs"] * card["saved_seconds"] >= card["seconds"] + card["startup_seconds"]
     assert "-p block=4" in card["command"]
     assert "block=4" in summary(tuning.out)
     assert used(headrace.run(Score, values, tmp_path / "best", device="cpu", **tuning.best)) == 4

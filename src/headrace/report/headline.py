@@ -158,7 +158,7 @@ def _start_up(run: Json) -> Figure:
     return Figure(
         "Start-up",
         format_seconds(run["startup_seconds"]),
-        "until the first read; a command's counts its imports",
+        "until the first read",
     )
 
 

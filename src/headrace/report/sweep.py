@@ -200,14 +200,14 @@ def vary_table(sweep: Json) -> Table:
     def note(entry: Json) -> str:
         return entry["detail"] if entry["finite"] else "some values became NaN or infinite, or text changed"
 
+    def param(key: str) -> Column:
+        return f"-p {key}", lambda entry: f"{as_text(entry['params'][key]):.200}"
+
     columns: list[Column] = [
-        (
-            "Value",
-            lambda entry: ", ".join(f"{key}={as_text(value):.200}" for key, value in entry["params"].items()),
-        ),
-        ("Throughput", lambda entry: known(format_rate, entry["bytes_per_second"])),
+        *map(param, sweep["vary"][0]["params"]),
         ("Speed", lambda entry: known("{:.3g}×".format, entry["speedup"])),
         ("Largest error", error),
+        ("Throughput", lambda entry: known(format_rate, entry["bytes_per_second"])),
         ("Note", note),
     ]
     return tabulate(sweep["vary"], columns, ["Note"])

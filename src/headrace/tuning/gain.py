@@ -61,10 +61,10 @@ def describe_gain(evaluator: LiveEvaluator, decision: Decision) -> Card:
     }
 
 
-def payback_runs(card: Card, timed_bytes: float) -> int | None:
-    """After how many runs the time saved equals all that the sweep took. None where no gain is shown."""
+def describe_payback(card: Card, timed_bytes: float) -> Card:
+    """What a run saves, and after how many that equals all that the sweep took. None where no gain is shown."""
     if card["defaults_are_fine"] or not card["beats_default"]:
-        return None
+        return {"saved_seconds": None, "payback_runs": None}
     saved_seconds = timed_bytes / card["default_bytes_per_second"] - timed_bytes / card["bytes_per_second"]
-    runs: int = math.ceil((card["seconds"] + card["startup_seconds"]) / saved_seconds)
-    return runs
+    runs = math.ceil((card["seconds"] + card["startup_seconds"]) / saved_seconds)
+    return {"saved_seconds": saved_seconds, "payback_runs": runs}

@@ -160,7 +160,7 @@ class _Tuner:
             timing = self._timing_of(decision.best)
             findings = self._diagnose(decision, timing)
             findings = card("complete") | findings
-            findings["payback_runs"] = gain.payback_runs(findings, timing.job_bytes)
+            findings |= gain.describe_payback(findings, timing.job_bytes)
             findings["verdict"] = advice.write_verdict(findings)
             findings["advice"] = advice.rank_advice(findings, self.probes.diagnosis)
         except BaseException as error:

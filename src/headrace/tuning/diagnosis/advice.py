@@ -90,7 +90,8 @@ def _payback_in_words(card: Mapping[str, Any]) -> str:
     runs = card["payback_runs"]
     if runs is None:
         return ""
-    return f"The sweep has paid for itself after {'one run' if runs == 1 else f'{runs:,} runs'}."
+    after = "one run" if runs == 1 else f"{runs:,} runs"
+    return f"That is {format_seconds(card['saved_seconds'])} less, so the sweep has paid for itself after {after}."
 
 
 def rank_advice(card: Mapping[str, Any], diagnosis: Diagnosis) -> list[Advice]:
