@@ -41,7 +41,9 @@ class Recording:
             for name, size in _SIZES.items()
         }
         repeats = [
-            list(map(math.log, entry["rates"])) for entry in self.points.values() if all(entry["rates"])
+            list(map(math.log, entry["rates"]))
+            for entry in self.points.values()
+            if all(entry["rates"]) and entry["rates"][1:]
         ]
         self.noise = math.sqrt(statistics.fmean(map(statistics.variance, repeats)))
         self.best_rate = max(

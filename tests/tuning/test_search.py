@@ -200,3 +200,9 @@ def test_the_uncertainty_holds_the_true_ratio_nineteen_times_in_twenty():
         ratio = ranking.typical_rate(first) / ranking.typical_rate(second)
         held.append(abs(math.log(ratio / 1.5)) <= ranking.uncertainty(first, second))
     assert 0.92 <= statistics.fmean(held) <= 0.99
+
+
+def test_a_search_that_has_no_time_for_a_first_look_says_so(tmp_path):
+    recording = hill(tmp_path, 1)
+    decision = search(recording, replay.ReplayEvaluator(recording, 5, 0))
+    assert (decision.ended_early, decision.cut_short) == (False, True)

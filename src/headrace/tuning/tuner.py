@@ -232,6 +232,7 @@ class _Tuner:
             "spread": ranking.spread(decision.best),
             "ties": [_rated(point, ranking.typical_rate(point)) for point in decision.ties],
             "ended_early": decision.ended_early,
+            "cut_short": decision.cut_short,
             "largest_batch_bytes": max(fitted) if overflowed else None,
             "untimed": decision.untimed,
         }

@@ -75,7 +75,8 @@ def _gain_in_words(card: Mapping[str, Any]) -> str:
         return f"The best settings reach {rate}. The defaults could not be timed."
     gain = f"{speedup:.2f} ± {card['speedup_uncertainty']:.2f} times as fast"
     if card["defaults_are_fine"]:
-        return f"The defaults are fine: the best settings found are {gain}, at {rate}."
+        extent = ", as far as this --budget reached" if card["cut_short"] else ""
+        return f"The defaults are fine{extent}: the best settings found are {gain}, at {rate}."
     doubt = "" if card["beats_default"] else " The trials were too noisy to be sure of a gain."
     return f"The best settings are {gain} as the defaults, at {rate}.{doubt}"
 

@@ -106,6 +106,8 @@ class Decision:
     """Listed points that the budget did not reach."""
     ended_early: bool = False
     """Whether a first look found that the defaults are fine."""
+    cut_short: bool = False
+    """Whether the time ran out with steps from the leader still untried."""
 
     def timed(self, space: Space, point: Point) -> Point:
         return _timed(self.ranking, space, point)
@@ -150,7 +152,10 @@ class _Search:
         if not self.ranking.ranked():
             return None
         best, *ties = self._ties()
-        return Decision(best, ties, self.ranking, untimed)
+        cut_short = self.evaluator.spent_share() >= _CLIMB_UNTIL and any(
+            self._is_untried(point) for point, _, _ in self._steps_from(self.ranking.ranked()[0])
+        )
+        return Decision(best, ties, self.ranking, untimed, cut_short=cut_short)
 
     def _measure(self, point: Point, phase: Phase, reason: str, floor: float = 0.0) -> Trial | None:
         self._tried.add(self.space.effect(point))
