@@ -22,6 +22,7 @@ import xarray as xr
 import zarr
 
 import headrace
+from headrace.sources.compiling import compile_loops
 from headrace.storage.writing.creation import compressors
 from headrace.storage.writing.durable import sync_tree
 from headrace.units import GiB, format_bytes, format_rate
@@ -157,6 +158,7 @@ def main(arguments=None):
     parser.add_argument("--folder", help="where to put the stores, which take up to 8 GiB")
     parser.add_argument("--tiny", action="store_true", help="check the benchmark itself")
     options, cards = parser.parse_args(arguments), {}
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     for name in options.jobs or jobs:
         with (
             tempfile.TemporaryDirectory(dir=options.folder) as folder,

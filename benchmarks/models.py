@@ -30,6 +30,7 @@ from numcodecs import Zstd
 
 import headrace
 from benchmarks.stores import write_repeated
+from headrace.sources.compiling import compile_loops
 from headrace.units import GiB, format_bytes, format_rate, parse_bytes
 
 LAYERS, TILE = 19, 512
@@ -238,6 +239,7 @@ def main(arguments=None):
     parser.add_argument("--peer-seconds", type=float, default=2, help="for each setting of the DataLoader")
     parser.add_argument("--folder", type=Path)
     options, figures = parser.parse_args(arguments), {}
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     for name in options.jobs:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             figures[name] = found = JOBS[name](Path(folder), options)

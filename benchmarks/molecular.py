@@ -28,6 +28,7 @@ from benchmarks import molecular_inputs as inputs
 from benchmarks.tanimoto_kernel import median_seconds, processor
 from headrace.devices.host import usable_cores
 from headrace.molecular import Frames
+from headrace.sources.compiling import compile_loops
 from headrace.sources.opening import open_source
 from headrace.workloads.molecular.butina import Butina
 from headrace.workloads.molecular.cluster import Cluster
@@ -262,6 +263,7 @@ def main(arguments=None):
         "--saved", type=Path, help="the .npz file that `save` writes, and the other modes then read"
     )
     options = parser.parse_args(arguments)
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     logging.getLogger("headrace").setLevel(logging.ERROR)
     real = dict(np.load(options.saved)) if options.saved and options.mode != "save" else inputs.load_real()
     if options.mode in ("rates", "save") and "peer processor" not in real:

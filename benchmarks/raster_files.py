@@ -28,6 +28,7 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.sources.compiling import compile_loops
 from headrace.units import format_bytes, format_rate, parse_bytes
 
 DATES = {"cog": 100, "netcdf": 200}
@@ -229,6 +230,7 @@ def main(arguments=None):
     parser.add_argument("--repeats", type=int, default=3, help="of headrace on a GPU")
     parser.add_argument("--folder", help="where to put the files and the results")
     options, figures = parser.parse_args(arguments), {}
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     machine = find_machine(options.device)
     print(f"{machine.name}, {machine.cores} cores; generated data")
     for kind in options.kinds or DATES:

@@ -24,6 +24,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import breadth_first_order
 
+from headrace.sources.compiling import compile_loops
 from headrace.units import MiB, parse_bytes
 
 ATOMS, SAMPLE_FRAMES = 47681, 10
@@ -185,6 +186,7 @@ def main(arguments=None):
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--frames", type=int, default=20_000, help="for cpu")
     options = parser.parse_args(arguments)
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     with tempfile.TemporaryDirectory() as folder:
         (run_rates if options.mode == "rates" else run_cpu)(Inputs(Path(folder)), options)
 

@@ -11,6 +11,7 @@ import xarray
 import zarr
 
 import headrace
+from headrace.sources.compiling import compile_loops
 
 JOBS = {
     "stats": ("stats", {}),
@@ -63,6 +64,7 @@ def main(arguments=None):
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--folder", help="where the store and the results are written for the time being")
     options = parser.parse_args(arguments)
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     figures = {name: [] for name in options.jobs}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         store, device = Path(folder, "store"), options.device
