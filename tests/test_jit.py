@@ -1,6 +1,7 @@
 """Compiled loops: their calls, their cache, and first runs that do not wait for them."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -67,6 +68,11 @@ def test_code_runs_where_no_folder_can_keep_it(compilations, monkeypatch, tmp_pa
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
     assert [jit.entry(next_number)(1) for _ in range(2)] == [2, 2]
     assert len(compilations) == 2
+
+
+def test_code_that_needs_numbas_runtime_is_not_kept_for_processes_without_it(compilations):
+    assert jit.entry(lambda number: math.frexp(number)[1])(8.0) == 4
+    assert not list(cache.folder().glob("*"))
 
 
 @pytest.mark.parametrize("file", ["native/checksum.py", "native/job.py", "headrace/pieces.py"])

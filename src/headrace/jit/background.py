@@ -73,6 +73,6 @@ def serve() -> None:
             from headrace.jit.compiling import compile_and_keep
 
             code = compile_and_keep(function, signature)
-    sys.stdout.buffer.write(cache.to_bytes(code))
+    sys.stdout.buffer.write(b"" if code.needs_numba else cache.to_bytes(code))
     sys.stdout.flush()
     os._exit(0)

@@ -43,6 +43,10 @@ class MachineCode(NamedTuple):
     """In the terms of `struct`; empty for None."""
     gives_tuple: bool
 
+    @property
+    def needs_numba(self) -> bool:
+        return any(name.startswith(("NRT_", "numba_")) for name in self.imports)
+
 
 class CompiledCodeError(RuntimeError):
     """Compiled code raised an exception, as it does for an index out of bounds under NUMBA_BOUNDSCHECK=1."""
@@ -114,7 +118,7 @@ def load(code: MachineCode, signature: Signature) -> Callable[[list[Any]], Any]:
         llvm().add_symbol(name, address)
     missing = [name for name in code.imports if not llvm().address_of_symbol(name)]
     if missing:  # LLVM would end the process.
-        raise TypeError(f"{code.name} needs {', '.join(missing)}, which only Numba's own runtime has")
+        raise TypeError(f"{code.name} needs {', '.join(missing)}, which this process lacks")
     engine.add_object_file(llvm().ObjectFileRef.from_data(code.object_file))
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *c_types(signature))

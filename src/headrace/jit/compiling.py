@@ -41,7 +41,10 @@ def compile_and_keep(function: Callable[..., Any], signature: Signature) -> Mach
         numbers = result if gives_tuple else [] if result == types.none else [result]
         result_format = "".join(as_dtype(types.unliteral(number)).char for number in numbers)
         code = MachineCode(target_machine().emit_object(module), name, imports, result_format, gives_tuple)
-    cache.keep(function, signature, code)
+    # Numba reuses its own routines as it first compiled them, which may have been for code that counts references.
+    # Such code works here, where Numba's runtime is loaded, but would not in a later process.
+    if not code.needs_numba:
+        cache.keep(function, signature, code)
     return code
 
 
