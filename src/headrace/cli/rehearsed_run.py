@@ -55,7 +55,7 @@ def _rehearse_prefect() -> None:
     @prefect.flow(name="headrace-rehearsal", persist_result=False)
     def empty_flow() -> Any:
         for name in ("plan", "stream", "gather", "report"):
-            prefect.task(lambda: prefect.get_run_logger().info("A rehearsal."), name=name)()
+            prefect.task(name=name)(lambda: prefect.get_run_logger().info("A rehearsal."))()
         context = FlowRunContext.get()
         assert context is not None and context.flow_run is not None  # noqa: PT018
         return context.flow_run.flow_id
