@@ -105,6 +105,8 @@ def test_an_example_runs_and_prints_what_it_shows(name, stores, tmp_path, monkey
     names = vars(sys.modules[thing.__module__]) | {key: getattr(headrace, key) for key in headrace.__all__}
     names |= {"headrace": headrace, "np": np, "__name__": "example"}
     example = doctest.DocTestParser().get_doctest(thing.__doc__, names, name, None, None)
+    if "sklearn" in "".join(line.source for line in example.examples):
+        pytest.importorskip("sklearn")
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     assert attempted
     assert not failed

@@ -19,6 +19,8 @@ _PIXEL_INTERLEAVED = 1
 
 # It remarks on tags that are of no use here, such as a nodata value that it cannot parse.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
+# That remark comes for each file with the usual nodata of -3.4e38, and a flow's log would show them all.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 def tiff_blocks(path: RasterPath) -> BlockIndex:
