@@ -10,6 +10,7 @@ import xarray as xr
 
 import headrace
 from headrace.testing import check_workload
+from headrace.workloads.models.contents import Contents
 from support.rasters import close, noise
 from support.workloads import write_array
 
@@ -131,3 +132,13 @@ def test_a_module_takes_a_batchs_arrays_and_is_left_as_it_was(tmp_path, device):
     gc.collect()
     with pytest.raises(TypeError, match="must be Tensor"):
         on_cpu(VALUES)
+
+
+@pytest.mark.parametrize("form", [lambda model: model, exported], ids=["module", "exported"])
+def test_networks_with_equal_weights_and_other_layers_are_told_apart(form):
+    other = network()
+    other[2] = torch.nn.Tanh()
+    first, again, changed = (
+        Contents(form(model), with_digest=False).settings for model in (network(), network(), other)
+    )
+    assert first == again != changed

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing, svm, tree
+from sklearn import cluster, ensemble, linear_model, neighbors, pipeline, preprocessing, svm, tree
 from sklearn.model_selection import GridSearchCV
 
 import headrace
 from headrace.workloads.models import trees
 from headrace.workloads.models.estimators import from_estimator
 from headrace.workloads.models.features import Features
+from headrace.workloads.models.setup import Setup
 from support import fingerprints
 from support.nvrtc import compile_cuda
 from support.rasters import close, noise, write_raster
@@ -137,8 +138,6 @@ def test_packed_fingerprints_answer_as_their_bits_do(estimator, bits, device):
     packed = fingerprints.random_fingerprints(300, bits, 0.1)[: 300 if bits < 9999 else 40]
     values = np.unpackbits(packed, axis=1, count=bits, bitorder="little").astype("f8")
     model = from_estimator(estimator.fit(values[::2], np.arange(len(values) // 2) % 3))
-    if model.route == "host":
-        values = values.astype("f4")
     require_same(estimator, model, answer_of(model, packed, device, bits), values)
 
 
@@ -297,6 +296,7 @@ def test_unnamed_bands_are_taken_by_position_with_a_warning(layers, tmp_path):
         ({"model": forest(), "features": NAMES[:4]}, "takes 5 features, but 4 were named"),
         ({"model": forest(), "features": [*NAMES[:4], "cower"]}, "Did you mean 'cover'"),
         ({"model": forest(named=True), "features": NAMES[::-1]}, "in another order"),
+        ({"model": forest(named=True), "features": [name.upper() for name in NAMES[::-1]]}, "another order"),
         ({"model": forest(), "variable": "heat"}, "takes 5 features, but 'heat' has"),
         ({"model": tree.DecisionTreeClassifier().fit(TRAINING, TARGETS["amounts"] > 0)}, "3 targets at once"),
     ],
@@ -312,6 +312,88 @@ def test_fingerprints_of_another_length_are_refused(tmp_path):
     store = fingerprints.write_store(tmp_path / "in.zarr", fingerprints.random_fingerprints(9, 1024))
     with pytest.raises(headrace.InputError, match="takes 5 features, but 'fingerprints' has 1024 bits"):
         headrace.run("predict", store, tmp_path / "out", params={"model": forest()})
+
+
+def test_packed_bytes_are_not_taken_for_the_features_of_a_shorter_fingerprint(tmp_path):
+    packed = fingerprints.random_fingerprints(300, 2048)
+    params = {"model": trained(linear_model.Ridge(), "amount", noise((300, 256)))}
+    store = fingerprints.write_store(tmp_path / "known.zarr", packed, kind={"name": "morgan", "bits": 2048})
+    with pytest.raises(headrace.InputError, match="takes 256 features, but 'fingerprints' has 2048 bits"):
+        headrace.run("predict", store, tmp_path / "out", params=params)
+    store = fingerprints.write_store(tmp_path / "unknown.zarr", packed)
+    result = headrace.run("predict", store, tmp_path / "out", params=params, device="cpu")
+    assert "If they hold 2048 packed bits" in result.card["warnings"][0]
+
+
+def test_a_model_whose_bits_were_sorted_as_text_is_refused(tmp_path):
+    store = fingerprints.write_store(tmp_path / "in.zarr", fingerprints.random_fingerprints(9, 64))
+    table = pd.DataFrame(noise((300, 64)), columns=sorted(f"bit{n}" for n in range(64)))
+    params = {"model": trained(linear_model.Ridge(), "amount", table)}
+    with pytest.raises(headrace.InputError, match="in the order bit0, bit1, bit10"):
+        headrace.run("predict", store, tmp_path / "out", params=params)
+
+
+def predicted(estimator, data, out, **params):
+    return headrace.run("predict", data, out, params={"model": estimator, **params}, device="cpu")
+
+
+@pytest.mark.parametrize("as_variables", [False, True])
+def test_a_pipeline_gets_whole_numbers_as_scikit_learn_would(as_variables, tmp_path):
+    values = np.random.default_rng(0).integers(0, 10_000, (300, 5), dtype="u2")
+    steps = preprocessing.StandardScaler(), preprocessing.PolynomialFeatures(), linear_model.Ridge()
+    estimator = trained(pipeline.make_pipeline(*steps), "amount", values)
+    data = xr.DataArray(values, {"band": NAMES}, ("site", "band"))
+    result = predicted(estimator, data.to_dataset("band") if as_variables else data, tmp_path, features=NAMES)
+    close(result.table()["prediction"], estimator.predict(values), rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize(("trained_on", "given"), [("f4", "f8"), ("f8", "f4")])
+def test_an_estimator_that_takes_one_type_of_float_gets_that(trained_on, given):
+    estimator = cluster.KMeans(3, n_init=1, random_state=0).fit(TRAINING.astype(trained_on))
+    prediction, _ = answer_of(from_estimator(estimator), TRAINING.astype(given), "cpu")
+    assert prediction[:, 0].tolist() == estimator.labels_.tolist()
+
+
+def test_a_model_with_the_same_arrays_and_other_settings_is_another_job(layers, tmp_path):
+    estimator = trained(neighbors.KNeighborsRegressor(1), "amount")
+    predicted(estimator, layers, tmp_path)
+    assert predicted(estimator.set_params(n_jobs=1), layers, tmp_path).card["parts_resumed"]
+    with pytest.raises(headrace.InputError, match="the model of predict changed"):
+        predicted(estimator.set_params(n_neighbors=9), layers, tmp_path)
+
+
+def test_a_run_that_recorded_no_settings_of_its_model_resumes(layers, tmp_path, monkeypatch):
+    estimator = trained(neighbors.KNeighborsRegressor(1), "amount")
+    with monkeypatch.context() as patch:
+        patch.setattr(Setup, "settings", lambda self: [])
+        predicted(estimator, layers, tmp_path)
+    assert predicted(estimator, layers, tmp_path).card["parts_resumed"]
+
+
+def test_bands_are_found_whatever_their_capitals(layers, tmp_path):
+    estimator = forest(named=True)
+    shouting = layers.assign_coords(band=[name.upper() for name in NAMES]).isel(band=[4, 2, 0, 1, 3])
+    close(predicted(estimator, shouting, tmp_path).dataset()["probability"], expected_maps(estimator, layers))
+
+
+def test_a_known_feature_in_anothers_place_gives_a_warning(layers, tmp_path):
+    dataset = layers.to_dataset("band").rename(cover="trees")
+    features = ["rain", "heat", "slope", "soil", "trees"]
+    result = predicted(forest(named=True), dataset, tmp_path, features=features)
+    assert "'rain' is given in the place of 'heat'" in result.card["warnings"][0]
+
+
+def test_a_single_layer_serves_a_model_of_one_feature(layers, tmp_path):
+    estimator = linear_model.LinearRegression().fit([[0], [1]], [1, 3])
+    layer = layers[1].drop_vars("band")
+    close(predicted(estimator, layer, tmp_path).dataset()["prediction"], 1 + 2 * layer)
+
+
+def test_a_table_says_which_number_each_text_class_has(tmp_path):
+    estimator = tree.DecisionTreeClassifier().fit(TRAINING, np.where(TARGETS["two"], "active", "inactive"))
+    result = predicted(estimator, xr.DataArray(TRAINING), tmp_path)
+    assert "holds 0 for 'active', 1 for 'inactive'" in result.card["warnings"][0]
+    assert result.table()["prediction"].to_pylist() == (~TARGETS["two"]).tolist()
 
 
 def test_without_the_extra_the_error_has_the_command_that_installs_it(layers, tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ Facts = dict[Key, Any]
 class Identity:
     facts: Facts
     defaults: frozenset[Key]
-    """Parameters that have their default. A manifest that lacks one is older than the parameter."""
+    """Parameters that have their default, and models' settings. A manifest that lacks one is older than it."""
 
     def to_json(self) -> dict[str, Any]:
         nested: dict[str, Any] = {}
@@ -146,6 +146,7 @@ def make_identity(of_workloads: Facts, store: str, seen: Observations, passes: S
         for member in work.members:
             facts |= _plan_facts(member)
             defaults |= {Key("parameter", member.name, name) for name in _at_default(member.workload)}
+            defaults.add(Key("model", member.name, "settings"))
     return Identity(facts, frozenset(defaults))
 
 
@@ -209,6 +210,8 @@ def _plan_facts(member: Member) -> Facts:
     }
     if member.state_digest:
         facts[Key("model", member.name, "content")] = digest(member.state_digest)
+        if member.setup and (settings := member.setup.settings()):
+            facts[Key("model", member.name, "settings")] = digest(settings)
     # A built-in plan's floats follow from the other facts, but their last bits may differ between machines.
     if not is_built_in(type(member.workload)):
         constants = {} if plan.earlier else plan.constants  # Stand-ins may hold anything.

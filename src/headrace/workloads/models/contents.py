@@ -24,6 +24,8 @@ class Contents(pickle.Pickler):
         self.size_bytes = 0
         self.is_partial = False
         """Whether some object could not be looked into."""
+        self.settings: list[str] = []
+        """What else decides the answers of the estimators and networks in it, such as a number of neighbours."""
         self._hash = hashlib.sha256() if with_digest else None
         self._seen: dict[int, Any] = {}
         try:
@@ -59,7 +61,11 @@ class Contents(pickle.Pickler):
         if isinstance(thing, FunctionType):
             return _holding, (), _captured(thing)
         if _is_torch_model(thing):  # Exported and scripted ones do not pickle.
+            self.settings += _layers(thing)
             return _holding, (), [*thing.parameters(), *thing.buffers()]
+        if _is_estimator(thing):
+            with contextlib.suppress(AttributeError):  # A user's own estimator may not keep its parameters.
+                self.settings.append(_settings(thing))
         try:
             reduced = thing.__reduce_ex__(4)
         except Exception:
@@ -98,6 +104,34 @@ def _captured(function: FunctionType) -> list[Any]:
         with contextlib.suppress(ValueError):  # An empty cell.
             values.append(cell.cell_contents)
     return values
+
+
+def _is_estimator(thing: Any) -> bool:
+    return "sklearn.base" in sys.modules and isinstance(thing, sys.modules["sklearn.base"].BaseEstimator)
+
+
+def _settings(estimator: Any) -> str:
+    """Its other attributes are left out, since some count its calls."""
+    parameters = estimator.get_params(deep=False)
+    chosen = [(name, value) for name, value in parameters.items() if name not in ("n_jobs", "verbose")]
+    return _plain([estimator, chosen, getattr(estimator, "feature_names_in_", None)])
+
+
+def _plain(value: Any) -> str:
+    """Text that is the same in every process. Objects go by their names."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+        return f"[{', '.join(map(_plain, value))}]"
+    if isinstance(value, dict):
+        return _plain(list(value.items()))
+    if isinstance(value, str | int | float | np.generic):
+        return str(value)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _layers(network: Any) -> list[str]:
+    if isinstance(network, sys.modules["torch"].export.ExportedProgram):
+        return [str(node.target) for node in network.graph.nodes]
+    return [getattr(layer, "original_name", type(layer).__name__) for layer in network.modules()]
 
 
 def _is_tensor(thing: Any) -> bool:

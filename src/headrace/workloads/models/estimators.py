@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -222,16 +222,28 @@ class HostModel(_Estimator):
     def __init__(self, estimator: Any) -> None:
         super().__init__(estimator)
         self._estimator = estimator
+        working = [dtype for dtype in (np.float32, np.float64) if self._takes(dtype)]
+        self._only_type = working[0] if len(working) == 1 else None
+
+    def _takes(self, dtype: type) -> bool:
+        """Some estimators, such as KMeans, take only the type of float that they were trained on."""
+        try:
+            self._estimator.predict(self._named(np.ones((2, self.feature_count or 1), dtype)))
+        except Exception:
+            return False
+        return True
 
     def count_outputs(self, feature_count: int) -> int:
         try:
-            return self._predicted(self._named(np.ones((2, feature_count)))).size // 2
+            return self._predicted(self._named(np.ones((2, feature_count), self._only_type))).size // 2
         except Exception:  # It may work on real values. If not, the run shows the error with its batch.
             return 1
 
     def answer(self, features: Features, outputs: int) -> Answer:
         xp = features.xp
-        features = Features(features.values if xp is np else features.values.get(), features.count, np)
+        features = replace(features, values=features.values if xp is np else features.values.get(), xp=np)
+        # scikit-learn computes on whole numbers in float64, and on floats in their own type.
+        dtype = self._only_type or (np.float64 if features.is_packed or features.were_integers else None)
         prediction = np.full((outputs, len(features)), np.nan)
         class_count = len(self.classes) if self.classes is not None and self.gives_probability else 0
         probability = np.full((class_count, len(features)), np.nan, np.float32)
@@ -239,7 +251,7 @@ class HostModel(_Estimator):
             rows = np.flatnonzero(features[block].whole_rows())
             if not len(rows):
                 continue
-            values = self._named(features[block].unpacked()[rows])
+            values = self._named(features[block].unpacked(dtype)[rows])
             prediction[:, block.start + rows] = self._predicted(values).reshape(len(rows), -1).T
             if class_count:
                 probability[:, block.start + rows] = np.asarray(self._estimator.predict_proba(values)).T

@@ -17,6 +17,8 @@ class Features:
     count: int
     """How many features a row has."""
     xp: ModuleType
+    were_integers: bool = False
+    """Whether the input stores them as whole numbers."""
 
     def __len__(self) -> int:
         return len(self.values)

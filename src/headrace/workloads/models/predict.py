@@ -26,6 +26,7 @@ from headrace.workloads.models.setup import state_of
 
 _SCORE_COPIES = 5
 """How many arrays of float64 scores are alive at once while they become probabilities."""
+_CLASSES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Predict(Workload):
         for warning in model.warnings:
             source.warn(warning)
         is_table, classes = len(layout.dims) == 1, model.classes
+        if is_table and classes is not None and classes.dtype.kind not in "biuf":
+            source.warn(_class_key(classes))
         numbers = _class_numbers(classes)
         dtype = model.dtype if numbers is None else numbers.dtype
         results = {"prediction": _output(layout, "output", outputs, dtype, _prediction_attrs(classes))}
@@ -179,6 +182,13 @@ def _class_numbers(classes: NDArray[Any] | None) -> NDArray[Any] | None:
     numbers = classes if classes.dtype.kind in "biuf" else np.arange(len(classes))
     narrow = numbers.astype(np.float32)
     return narrow if (narrow == numbers.astype(np.float64)).all() else numbers.astype(np.float64)
+
+
+def _class_key(classes: NDArray[Any]) -> str:
+    """Few readers of a table see its attributes, and 0 is as likely to be "active" as "inactive"."""
+    shown = [f"{place} for {str(label)!r}" for place, label in enumerate(classes[:_CLASSES_SHOWN])]
+    more = ", and so on as in the attribute `classes`" * (len(classes) > _CLASSES_SHOWN)
+    return f"The column `prediction` holds {', '.join(shown)}{more}."
 
 
 def _class_coordinate(classes: NDArray[Any] | None) -> dict[str, Coordinate]:

@@ -80,6 +80,10 @@ class Setup:
             size_bytes = max(size_bytes, sum(file.stat().st_size for file in files))
         return size_bytes if declared_bytes is None else declared_bytes, contents.digest
 
+    def settings(self) -> list[str]:
+        """What tells apart two models whose arrays are equal."""
+        return Contents(self.state(CPU), with_digest=False).settings
+
 
 def _received(workload: Workload, token: str) -> Setup:
     with _lock:
