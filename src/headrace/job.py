@@ -212,6 +212,10 @@ def load_workloads(workload: Workloads) -> list[Workload | type[Workload]]:
             loaded += [load_workload(name.strip()) for name in item.split(",") if name.strip()]
         elif isinstance(item, Workload) or (isinstance(item, type) and issubclass(item, Workload)):
             loaded.append(item)
+        elif callable(item) and not isinstance(item, type):
+            raise InputError(
+                f"{item!r:.100} is not a workload. Wrap a function in headrace.over_rows or headrace.over_tiles."
+            )
         else:
             raise InputError(f"{item!r:.100} is not a workload. Give a name, a Workload, or a list of them.")
     return loaded

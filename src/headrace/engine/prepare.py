@@ -161,6 +161,9 @@ def plan_job(job: Job, source: Group | None = None) -> Planned:
         source = open_source(job.store, job.source_options, cache=job.settings.cache)
     of_workloads, seen = workload_facts(job.workloads), Observations()
     passes = plan_passes(job.workloads, WatchedSource(source, seen))
+    for setup in (member.setup for work in passes for member in work.members if member.setup):
+        for warning in setup.warnings:
+            source.warn(warning)
     identity = make_identity(source_facts(source) | of_workloads, source.location, seen, passes)
     return Planned(job, source, passes, identity, seen, time.perf_counter() - started)
 

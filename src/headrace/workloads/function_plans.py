@@ -72,9 +72,16 @@ class FunctionWorkload(Workload):
         """A lone input that the store does not know by name is the store's only array."""
         lone = len(self.input_names) == 1 and self.input_names[0] not in self.model_fields_set
         named = {key: getattr(self, key) for key in self.input_names}
-        return {
+        variables = {
             key: source.variable(None if lone and name not in source else name) for key, name in named.items()
         }
+        key = self.input_names[0] if lone else ""
+        if lone and key in source and variables[key].dims == (key,):
+            source.warn(
+                f"{self.name} gets the coordinate {key!r}, because its parameter has that name. For the data, "
+                f"rename the parameter or give -p {key}=ARRAY. If the coordinate is meant, give -p {key}={key}."
+            )
+        return variables
 
     def _other_arguments(self, state: Any) -> dict[str, Any]:
         """The function's arguments beside its arrays and `xp`."""

@@ -142,3 +142,13 @@ def test_networks_with_equal_weights_and_other_layers_are_told_apart(form):
         Contents(form(model), with_digest=False).settings for model in (network(), network(), other)
     )
     assert first == again != changed
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_network_that_is_left_in_training_mode_gives_a_warning(is_training, tmp_path):
+    @headrace.over_rows(setup=lambda device: network().train(is_training))
+    def score(x, state):
+        return state(x)
+
+    found = headrace.run(score, xr.DataArray(VALUES), tmp_path, device="cpu").card["warnings"]
+    assert ["Dropout is in training mode" in warning for warning in found] == [True] * is_training

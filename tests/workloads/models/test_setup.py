@@ -71,7 +71,9 @@ def test_setup_runs_once_for_each_device_however_many_batches_there_are(weigh, s
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_sweep_loads_the_model_once_in_each_process(weigh, store, tmp_path, workers):
     headrace.tune(
-        weigh,
+        Weigh(
+            **dict(weigh)
+        ),  # This gives the Tunable a value. Each of its candidates has a setup of its own.
         store,
         tmp_path / "sweep",
         device="cpu",
@@ -122,6 +124,22 @@ def test_a_model_whose_file_no_parameter_names_is_known_by_its_arrays(weigh, sto
     assert run().card["parts_resumed"]
     np.save(path, 2 * WEIGHTS)
     with pytest.raises(headrace.InputError, match="the model of score changed"):
+        run()
+
+
+def test_a_state_of_whole_numbers_is_known_by_them(store, tmp_path):
+    (tmp_path / "column").write_text("1")
+    path = str(tmp_path / "column")
+
+    @headrace.over_rows(setup=lambda device: {"columns": [int(Path(path).read_text())]})
+    def pick(x, state):
+        return x[:, state["columns"][0]]
+
+    run = functools.partial(headrace.run, pick, store, tmp_path / "out", device="cpu")
+    close(run().table()["pick"], VALUES[:, 1])
+    assert run().card["parts_resumed"]
+    (tmp_path / "column").write_text("2")
+    with pytest.raises(headrace.InputError, match="the model of pick changed"):
         run()
 
 

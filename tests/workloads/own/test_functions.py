@@ -164,3 +164,22 @@ def test_arrays_without_dimension_names_line_up_by_their_last_axes(tmp_path):
         warm_days(above=0), tmp_path / "in.zarr", tmp_path / "out", batch_size="1B"
     ).dataset()
     np.testing.assert_array_equal(found["warm_days"], (noise((5, 6, 7)) > 0).sum(axis=0) * np.eye(6, 7))
+
+
+def test_a_lone_input_that_is_named_like_a_coordinate_says_what_it_gets(tmp_path):
+    @headrace.over_rows
+    def double(x):
+        return 2 * x
+
+    data = xr.Dataset({"dem": ("x", [5.0, 7.0])}, {"x": [0.0, 1.0]})
+    result = headrace.run(double, data, tmp_path / "unsaid", device="cpu")
+    assert "gets the coordinate 'x'" in result.card["warnings"][0]
+    for name in ("x", "dem"):
+        result = headrace.run(double, data, tmp_path / name, params={"x": name}, device="cpu")
+        assert result.table()["double"].to_pylist() == (2 * data[name]).values.tolist()
+        assert result.card["warnings"] == []
+
+
+def test_a_bare_function_is_told_its_decorators(tmp_path):
+    with pytest.raises(headrace.InputError, match="Wrap a function in"):
+        headrace.run(lambda x: x, xr.DataArray([1.0]), tmp_path)

@@ -24,8 +24,10 @@ class Contents(pickle.Pickler):
         self.size_bytes = 0
         self.is_partial = False
         """Whether some object could not be looked into."""
-        self.settings: list[str] = []
-        """What else decides the answers of the estimators and networks in it, such as a number of neighbours."""
+        self.settings: list[str] = _whole_numbers(state)
+        """What else decides its answers, such as an estimator's number of neighbours."""
+        self.training_layers: list[str] = []
+        """The kinds of PyTorch layers that are in training mode, and so answer at random or by their batch."""
         self._hash = hashlib.sha256() if with_digest else None
         self._seen: dict[int, Any] = {}
         try:
@@ -62,6 +64,7 @@ class Contents(pickle.Pickler):
             return _holding, (), _captured(thing)
         if _is_torch_model(thing):  # Exported and scripted ones do not pickle.
             self.settings += _layers(thing)
+            self.training_layers += _training_layers(thing)
             return _holding, (), [*thing.parameters(), *thing.buffers()]
         if _is_estimator(thing):
             with contextlib.suppress(AttributeError):  # A user's own estimator may not keep its parameters.
@@ -106,6 +109,19 @@ def _captured(function: FunctionType) -> list[Any]:
     return values
 
 
+def _whole_numbers(state: Any) -> list[str]:
+    """Those in plain lists and tables, as a file of settings gives them. In other objects they may be counters."""
+    found, waiting, seen = [], [state], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, int):
+            found.append(str(value))
+        elif isinstance(value, list | tuple | dict) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
+    return found
+
+
 def _is_estimator(thing: Any) -> bool:
     return "sklearn.base" in sys.modules and isinstance(thing, sys.modules["sklearn.base"].BaseEstimator)
 
@@ -132,6 +148,13 @@ def _layers(network: Any) -> list[str]:
     if isinstance(network, sys.modules["torch"].export.ExportedProgram):
         return [str(node.target) for node in network.graph.nodes]
     return [getattr(layer, "original_name", type(layer).__name__) for layer in network.modules()]
+
+
+def _training_layers(network: Any) -> list[str]:
+    if isinstance(network, sys.modules["torch"].export.ExportedProgram):
+        return []
+    kinds = (kind for kind, layer in zip(_layers(network), network.modules(), strict=True) if layer.training)
+    return [kind for kind in kinds if "Dropout" in kind or "BatchNorm" in kind]
 
 
 def _is_tensor(thing: Any) -> bool:

@@ -45,6 +45,8 @@ class Setup:
     def __init__(self, workload: Workload, token: str) -> None:
         self.workload, self._token = workload, token
         self._states: dict[str, Any] = {}
+        self.warnings: list[str] = []
+        """What `describe` found."""
         self._lock = threading.RLock()  # The state for a GPU may be made from the CPU's.
         _by_token[token] = _by_workload[id(workload)] = self
 
@@ -75,6 +77,11 @@ class Setup:
         if declared_bytes is not None and CPU.label not in self._states:
             return declared_bytes, None
         contents = Contents(self.state(CPU), with_digest=not files)
+        self.warnings = [
+            f"The setup of {self.workload.name} returns a network whose {kind} is in training mode, so the "
+            "results are random or depend on the batch size. Unless that is meant, call its .eval() there."
+            for kind in contents.training_layers[:1]
+        ]
         size_bytes = contents.size_bytes
         if contents.is_partial:  # What cannot be looked into takes about as much as its file.
             size_bytes = max(size_bytes, sum(file.stat().st_size for file in files))
