@@ -24,7 +24,7 @@ class Weighting:
     """Weights for some atoms of a trajectory. `kind` None takes masses where all of theirs are known."""
 
     def __init__(self, topology: Topology, atoms: Indices, kind: Weights | None) -> None:
-        self._topology, self._atoms = topology, np.flatnonzero(np.bincount(atoms))
+        self._topology, self._atoms = topology, np.flatnonzero(np.bincount(atoms)).astype(np.int32)
         self._listed = None if kind == "none" else topology.per_atom("masses")
         self._masses = None if self._listed is None else self._find_masses(self._listed)
         self.kind: Weights = "none" if kind == "none" else self._kind_that_masses_allow(kind)
