@@ -70,6 +70,7 @@ def out(tmp_path):
 def test_replicas_give_what_each_gives_alone_and_their_topology_is_parsed_once(
     tmp_path, out, device, monkeypatch
 ):
+    pytest.importorskip("MDAnalysis")
     for seed in range(3):
         (tmp_path / f"md/rep{seed}").mkdir(parents=True)
         _, topology = solvated(tmp_path / f"md/rep{seed}", frame_count=5 + seed, seed=seed)

@@ -163,14 +163,29 @@ def test_a_replayed_search_stops_by_itself_in_time_to_confirm_its_winner(path):
         assert len(confirmed) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("from_anywhere", [False, True])
 def test_a_replayed_search_comes_within_five_percent_of_the_best(path, from_anywhere):
     recording = replay.Recording(path)
-    shares = replay.outcomes(recording, replay.by_headrace, share_for(recording), 128, from_anywhere)
+    seeds = 128 if from_anywhere else 500  # Fewer cannot tell nine times in ten from the remote grid's 92%.
+    shares = replay.outcomes(recording, replay.by_headrace, share_for(recording), seeds, from_anywhere)
     assert sum(map(bool, recording.rates.values())) >= 60
     assert statistics.fmean(shares) >= 0.95
     assert statistics.fmean(share >= 0.95 for share in shares) >= (0.75 if from_anywhere else 0.9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["h100-decode", "h100-read-fast-host", "remote", "tight", "tunable"])
+def test_a_replayed_search_ends_in_a_quarter_of_a_minute_just_where_the_defaults_are_best(name):
+    recording = replay.Recording(RECORDINGS[0].with_stem(name))
+    evaluators = [replay.ReplayEvaluator(recording, 60, seed) for seed in range(40)]
+    early = [search(recording, own).ended_early and own.spent_share() < 0.25 for own in evaluators]
+    assert (
+        statistics.fmean(early) >= 0.9
+        if recording.share_of_the_best(recording.default) > 0.95
+        else not any(early)
+    )
 
 
 def hill(tmp_path, top):
@@ -182,6 +197,7 @@ def hill(tmp_path, top):
     return replay.Recording(tmp_path / "flat.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("top", "least", "most"), [(1, 0.9, 1), (1.02, 0.8, 1), (1.15, 0, 0.05)])
 def test_the_search_ends_early_only_where_the_defaults_are_fine(tmp_path, top, least, most):
     recording = hill(tmp_path, top)
