@@ -46,6 +46,7 @@ def saved(block):
     return f"{block.get_block_type_slug()}/{name}"
 
 
+@pytest.mark.slow
 def test_a_run_signs_with_the_keys_of_a_block_and_records_none(server, job, tmp_path, monkeypatch):
     with serving(tmp_path / "served") as web:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"{web.url}/not-the-blocks")

@@ -81,6 +81,7 @@ def site(api, tmp_path_factory):
         yield own
 
 
+@pytest.mark.slow
 def test_a_sweep_on_demand_completes_with_the_settings_given(site):
     site.prefect("deployment", "run", "headrace-tune/sweep", "-p", "prefetch=[0, 3]", "-p", "budget=3")
     run = site.first_run(site.deployment("headrace-tune/sweep"))
@@ -91,6 +92,7 @@ def test_a_sweep_on_demand_completes_with_the_settings_given(site):
     assert json.loads((site.root / "headrace-demo/grid/tuning.json").read_text())["budget_seconds"] == 3
 
 
+@pytest.mark.slow
 def test_a_cancelled_run_resumes_in_its_own_folder(site, job):
     job.gate.touch()
     parameters = {"job": str(job.file), "batch_size": 1, "prefetch": 0, "own_folder": True}
@@ -108,6 +110,7 @@ def test_a_cancelled_run_resumes_in_its_own_folder(site, job):
     job.assert_right()
 
 
+@pytest.mark.slow
 def test_a_scheduled_run_completes_in_a_folder_of_its_own(site):
     assert site.crons == ["0 2 * * *", "0 0 * * 0"]
     due = {"after_": site.due.isoformat(), "before_": site.due.isoformat()}

@@ -75,6 +75,7 @@ def test_the_tune_script_takes_a_job_file(home, job):
     assert last_flow(home) == ("COMPLETED", {"tune": "COMPLETED", "report-sweep": "COMPLETED"})
 
 
+@pytest.mark.slow
 def test_the_demo_finishes(home, device, tmp_path):
     small = ["--size", "8MiB", "--budget", "1s"] if device == "cpu" else []
     done = python(

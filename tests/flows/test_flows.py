@@ -61,6 +61,7 @@ def test_ndvi_of_landsat_and_sentinel_matches_xarray_spatial(server, device, tmp
         np.testing.assert_allclose(result.dataset()["ndvi"].transpose(*dims), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_sweep_publishes_each_trial_and_a_run_takes_its_winner(server, device, tmp_path):
     store = write_store(tmp_path / "a.zarr", tumbling(512, 256), chunk_frames=16)
     grid = {"batch_size": [32, 128], "prefetch": [1, 3], "readers": 1, "decode": "host"}
@@ -98,6 +99,7 @@ def test_a_failure_is_logged_as_its_message_alone(server, job, caplog):
     assert job.card()["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_each_dask_worker_has_a_task_even_if_it_is_lost(server, tmp_path):
     store, before = make_store(tmp_path / "a.zarr"), set(psutil.Process().children(recursive=True))
     (tmp_path / "notes").mkdir()

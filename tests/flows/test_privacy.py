@@ -175,6 +175,7 @@ def assert_only_the_owner_gets_in(command, url, login, home):
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_run_lets_no_stranger_in_and_records_no_secret(job, workers):
     job.gate.touch()
     command = "-m", "headrace", "run", job.file, *job.flags, "--workers", workers, "--verbose"
@@ -190,6 +191,7 @@ def test_run_lets_no_stranger_in_and_records_no_secret(job, workers):
     assert files_that_hold(SECRET, job.written) + files_that_hold(login, job.written) == []
 
 
+@pytest.mark.slow
 def test_serve_lets_no_stranger_in_records_no_secret_and_gives_each_run_a_folder(job):
     every_two_seconds = "* * * * * */2"
     command = "-m", "headrace", "serve", job.file, "--cron", every_two_seconds, *job.flags
@@ -213,6 +215,7 @@ def test_serve_lets_no_stranger_in_records_no_secret_and_gives_each_run_a_folder
     assert files_that_hold(SECRET, job.written) + files_that_hold(login, job.written) == []
 
 
+@pytest.mark.slow
 def test_sweeps_failures_and_changed_flows_record_no_secret(server, job, monkeypatch, caplog):
     monkeypatch.setenv("HEADRACE_HOME", str(job.written / "home"))
     flows.tune_flow(job.file, params=job.params, budget="1s", prefetch=[0, 1], workers=1)

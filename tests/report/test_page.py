@@ -55,6 +55,7 @@ class Picture(Workload):
         return {"<script>": batch["v"], "negated": -batch["v"]}
 
 
+@pytest.mark.slow
 def test_a_sweep_draws_every_chart_and_leads_with_the_verdict(swept, look):
     seen = look(swept(), price_per_hour=3)
     assert seen.drawn() == SWEEP_CHARTS
@@ -123,6 +124,7 @@ def test_users_text_stays_text_in_the_results_of_a_run(tmp_path, look):
 
 
 @pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.slow
 def test_a_map_has_north_up_whichever_way_y_runs_and_nan_clear(tmp_path, look, step):
     image = pytest.importorskip("PIL.Image")
     values = np.kron([[1, 1], [9, np.nan]], np.ones((4, 4)))  # The north-west is high, the north-east empty.
@@ -166,6 +168,7 @@ def test_arrays_of_awkward_shapes_and_values_are_drawn(ran, edit, look):
     assert shapes == [(3, 4), (3, 4), (4,), (1, 1), (3, 4)]
 
 
+@pytest.mark.slow
 def test_a_real_sweep_and_its_run_share_one_page(store, tmp_path, look):
     settings = {"batch_size": [10, 30], "prefetch": [0, 2], "readers": 1, "workers": 1}
     tuning = headrace.tune("stats", store, tmp_path / "out", device="cpu", budget=10, **settings)

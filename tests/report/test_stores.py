@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import xarray as xr
 
 import headrace
@@ -33,6 +34,7 @@ def run_on(tmp_path, names, rows):
     return headrace.run(Both, tmp_path / "in", tmp_path / "out", each=True, device="cpu").out
 
 
+@pytest.mark.slow
 def test_every_store_is_drawn_under_its_own_name(tmp_path, look):
     width = 390
     seen = look(run_on(tmp_path, [NAME, "b.zarr"], 5), width)

@@ -22,6 +22,7 @@ from support.workloads import write_array
 
 
 @pytest.mark.parametrize("stage", verdicts.JOBS)
+@pytest.mark.slow
 def test_a_job_built_to_have_one_limit_gets_that_verdict(
     stage, device, tmp_path, tmp_path_factory, monkeypatch
 ):
@@ -156,6 +157,7 @@ def test_a_sweep_keeps_to_its_memory_and_its_time(tmp_path, tmp_path_factory):
     assert sweep["seconds"] < 1.2 * 4
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_at_a_tiny_size(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("headrace.tuning.tuner.trial_seconds", lambda budget, listed: 0.01)
     monkeypatch.setattr("headrace.tuning.search.strategy._MOST_REPEATS", 1)

@@ -66,6 +66,7 @@ def test_readers_that_race_ahead_of_a_stalled_upload_mix_no_batches(
     assert_sums_are_exact(headrace.run(RowSums(), numbered, tmp_path / "out", **settings))
 
 
+@pytest.mark.slow
 def test_peak_memory_is_flat_and_within_budget_for_ten_times_the_store(tmp_path, device, monkeypatch):
     monkeypatch.setattr(record, "_SPAN_LIMIT", 100)  # The limits that a long run reaches.
     monkeypatch.setattr(record, "_SAMPLE_LIMIT", 16)
@@ -91,6 +92,7 @@ def test_peak_memory_is_flat_and_within_budget_for_ten_times_the_store(tmp_path,
     assert peaks[2][1] <= min(peaks[1][1] + MiB, budget)
 
 
+@pytest.mark.slow
 def test_memory_returns_over_fifty_runs_of_alternating_size(tmp_path, late_device):
     store = write_array(tmp_path / "in.zarr", np.ones((24, 1 << 16)), (1, 1 << 16))
     budget, on_device = 32 * MiB, open_device(f"{late_device}:0")

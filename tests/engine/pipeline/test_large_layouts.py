@@ -49,6 +49,7 @@ def composite(store, out, **settings):
     return headrace.run("composite", store, out, params={"variable": "v", "statistics": ["max"]}, **settings)
 
 
+@pytest.mark.slow
 def test_one_date_per_chunk_at_four_times_the_budget_is_staged_and_read_once(
     by_date, tmp_path, device, reads
 ):

@@ -36,6 +36,7 @@ def growth_bytes(folder, *job):
     return int(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout)
 
 
+@pytest.mark.slow
 def test_ten_thousand_zones_of_three_hundred_dates_fit_in_less_than_their_table(tmp_path):
     for name, dates, side in (("small.zarr", 2, 4), ("large.zarr", 300, 100)):
         group, pixels = (

@@ -82,6 +82,7 @@ def test_files_as_people_save_them_give_every_frame_and_nothing_is_written_besid
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_file_cut_anywhere_after_a_frame_gives_its_whole_frames_and_a_warning(tmp_path, topology, name):
     frames = frames_named(name, tmp_path)
     last = frames[2]

@@ -43,6 +43,7 @@ def as_netcdf4_reads(paths):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_any_series_is_read_as_byte_ranges_and_gives_what_netcdf4_reads(tmp_path, device, seed, monkeypatch):
     random = np.random.default_rng(seed)
 

@@ -72,6 +72,7 @@ def test_any_set_of_tiffs_is_read_as_byte_ranges_and_gives_what_gdal_reads(tmp_p
 
 
 @pytest.mark.parametrize("compress", ["deflate", "lzw", "zstd", "none"])
+@pytest.mark.slow
 def test_large_cogs_with_a_missing_date(tmp_path, device, compress):
     """Their tiles fill LZW's table many times over, and are longer than one read."""
     random, shape = np.random.default_rng(0), (600, 1100)

@@ -22,6 +22,7 @@ def warnings_of(store, out, workload="rg", params=None, **source):
 
 @pytest.mark.parametrize("has_box", [True, False])
 @pytest.mark.parametrize("shift", [0, 5])
+@pytest.mark.slow
 def test_a_topology_in_another_order_is_noticed(tmp_path, has_box, shift):
     with mdanalysis("lib.formats.libmdaxdr").XTCFile(files.XTC) as file:
         frame = file.read()

@@ -135,6 +135,7 @@ def test_a_module_takes_a_batchs_arrays_and_is_left_as_it_was(tmp_path, device):
 
 
 @pytest.mark.parametrize("form", [lambda model: model, exported], ids=["module", "exported"])
+@pytest.mark.slow
 def test_networks_with_equal_weights_and_other_layers_are_told_apart(form):
     other = network()
     other[2] = torch.nn.Tanh()

@@ -91,6 +91,7 @@ def test_rmsf(adk, universe, tmp_path, device, reference):
 
 
 @pytest.mark.parametrize(("other", "block"), [("name OW", (1, 1)), ("name HW1 HW2", (1, 2))])
+@pytest.mark.slow
 def test_rdf_of_water_in_a_dodecahedron(solvated, solvated_universe, tmp_path, device, other, block):
     a, b = (f"({names}) and resid 300-3000" for names in ("name OW", other))
     groups = map(solvated_universe.select_atoms, (a, b))
@@ -114,6 +115,7 @@ def test_rdf_of_water_in_a_dodecahedron(solvated, solvated_universe, tmp_path, d
         "prop charge > 0.9 or (molnum 1 and element O) or id 7",
     ],
 )
+@pytest.mark.slow
 def test_the_stored_topology_selects_what_the_file_does(solvated, solvated_universe, tmp_path, selection):
     solvated_universe.trajectory.rewind()
     found = analyse("rmsf", solvated, tmp_path, select=selection, stop=1)

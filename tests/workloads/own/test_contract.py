@@ -44,6 +44,7 @@ def rasters(tmp_path):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_every_built_in_workload_passes(name, request, tmp_path, device):
     params = PARAMS.get(name, {})
     if name == "predict":
