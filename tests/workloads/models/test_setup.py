@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import headrace
 from headrace.errors import BudgetError
@@ -308,3 +309,25 @@ def test_the_examples_network_gives_the_cpus_answer_on_a_gpu(precision, tmp_path
     )
     params = {"weights": tmp_path / "made_up.npz", "precision": precision, "block": 16}
     assert check_workload(f"{ROOT}/examples/potency.py:Potency", store, params, device="cuda")
+
+
+class ScaledOverTime(headrace.Workload):
+    def setup(self, device):
+        return 3.0
+
+    def plan(self, source):
+        outputs = {"total": headrace.Tiles(("y", "x"), np.float32)}
+        return headrace.Plan({"v": headrace.Input(source.variable())}, ("y", "x"), outputs)
+
+    def compute(self, batch):
+        return {"total": batch["v"].sum(axis=0) * batch.state}
+
+
+def test_a_workload_keeps_its_state_where_its_input_is_staged(tmp_path):
+    values = np.random.default_rng(0).integers(9, size=(64, 256, 256)).astype(np.float32)
+    zarr.create_array(tmp_path / "in", data=values, chunks=(1, 256, 256), dimension_names=("time", "y", "x"))
+    result = headrace.run(
+        ScaledOverTime(), tmp_path / "in", tmp_path / "out", device="cpu", host_memory="12MiB"
+    )
+    assert any("staged" in each["name"] for each in result.card["passes"])
+    np.testing.assert_array_equal(result.dataset()["total"], 3 * values.sum(axis=0))

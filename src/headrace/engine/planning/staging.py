@@ -186,7 +186,10 @@ def _with_moved_inputs(member: Member, moved: Mapping[str, tuple[str, tuple[int,
                 wanted, variable=replace(wanted.variable, location=location, chunks=chunks, opener=None)
             )
         inputs[key] = wanted
-    return make_member(member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final)
+    moved_member = make_member(
+        member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final
+    )
+    return replace(member, plan=moved_member.plan, inputs=moved_member.inputs)
 
 
 def _chunks_within_tile(work: Pass, variable: Variable, tile: Mapping[int, int]) -> list[int]:
