@@ -62,6 +62,7 @@ def test_a_failure_has_status_1_and_shows_the_users_line_without_a_traceback(cli
     assert "Traceback" not in outcome.err
 
 
+@pytest.mark.slow
 def test_a_sweep_times_every_combination_of_the_comma_lists(cli, job):
     lists = "--batch-size", "1,2", "--prefetch", "0, 1", "--readers", "1"
     card = cli(

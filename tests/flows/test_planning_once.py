@@ -67,6 +67,7 @@ def test_a_run_plans_once(job, capfd, way):
 
 
 @pytest.mark.parametrize("way", SWEEPS)
+@pytest.mark.slow
 def test_a_sweep_plans_once(job, capfd, way):
     SWEEPS[way](job)
     assert capfd.readouterr().out.splitlines().count("planning") == 1

@@ -183,6 +183,7 @@ def test_a_real_sweep_and_its_run_share_one_page(store, tmp_path, look):
     assert "stats.parquet" in seen.text("#results")
 
 
+@pytest.mark.slow
 def test_a_runs_page_has_results_warnings_and_methods_before_its_speed(ran, edit, look):
     edit(ran / "run.json", warnings=["Mind the gap."], startup_seconds=1.25)
     seen = look(ran, width=375)

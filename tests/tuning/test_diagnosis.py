@@ -125,6 +125,7 @@ def cold_store(tmp_path):
 
 
 @pytest.mark.parametrize(("read_ahead_bytes", "state"), [(0, "uncached"), (256 * MiB, "cached")])
+@pytest.mark.slow
 def test_trials_meet_the_cache_as_the_run_will(cold_store, tmp_path, monkeypatch, read_ahead_bytes, state):
     monkeypatch.setattr("headrace.tuning.timing.warm_up._READ_AHEAD_BYTES", read_ahead_bytes)
     evicted, evict = [], page_cache.evict

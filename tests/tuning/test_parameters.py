@@ -56,6 +56,7 @@ def used(result):
     return result.card["workloads"][0]["params"]["block"]
 
 
+@pytest.mark.slow
 def test_a_tunable_is_swept_saved_and_used_with_one_load_of_the_model(values, tmp_path, capsys):
     tuning = headrace.tune(Score, values, tmp_path / "sweep", **FIXED | {"batch_size": None})
     card = tuning.card

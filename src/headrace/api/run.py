@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.result import Result
+from headrace.devices.allocator import release_freed_memory
 from headrace.each.attempt import EachAttempt
 from headrace.each.folders import refuse_folder_of_each
 from headrace.each.plan import EachPlan, plan_each, results_of
@@ -173,6 +174,7 @@ class Run:
 
     def gather(self) -> Result:
         """Turn the parts into results, and mark the run complete."""
+        release_freed_memory()  # What the lanes left behind would add to the peak of merging.
         was_complete = self.card.get("status") == "complete"
         self._attempt.gather()
         if not was_complete:

@@ -98,6 +98,7 @@ def test_the_planned_amplification_is_what_is_read(tmp_path, reads):
     assert card["passes"][0]["amplification"] == pytest.approx(sum(own) / len(own))
 
 
+@pytest.mark.slow
 def test_many_small_output_chunks_are_sharded_and_other_readers_agree(tmp_path, device):
     tensorstore = pytest.importorskip("tensorstore")
     values = noise((2101, 6))

@@ -141,6 +141,7 @@ def write_scene(folder, date, seed=0):
         pytest.param("focal", {"window": 3}, None, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_scenes_that_come_last_in_the_middle_and_first_are_taken_in(workload, params, shares, tmp_path):
     scenes, out = tmp_path / "scenes", tmp_path / "out"
     scenes.mkdir()

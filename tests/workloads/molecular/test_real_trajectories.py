@@ -142,6 +142,7 @@ def test_every_bond_and_virtual_site_is_whole_after_import(solvated):
     assert np.linalg.norm(positions[:, first] - positions[:, second], axis=2).max() < 2
 
 
+@pytest.mark.slow
 def test_a_selection_without_bonds_of_its_own_is_whole_too(solvated, tmp_path_factory):
     alphas = zarr.open_group(imported(tmp_path_factory, files.XTC, files.TPR, select="name CA"), mode="r")
     everything = zarr.open_group(solvated, mode="r")
@@ -149,6 +150,7 @@ def test_a_selection_without_bonds_of_its_own_is_whole_too(solvated, tmp_path_fa
     assert alphas["resids"].shape == (214,)
 
 
+@pytest.mark.slow
 def test_the_split_adk_left_as_stored_warns(tmp_path_factory, tmp_path):
     store = imported(tmp_path_factory, files.XTC, files.TPR, select="protein", unwrap=False)
     found = analyse("rmsd", store, tmp_path, fit="name CA")

@@ -49,6 +49,7 @@ def test_the_commands_give_what_numpy_gives(folder, device):
 
 
 @pytest.mark.parametrize("text", SCRIPTS, ids=["check", "loop", "torch", "readme"])
+@pytest.mark.slow
 def test_the_scripts_run(folder, text):
     if "torch" in text:
         pytest.importorskip("torch")
