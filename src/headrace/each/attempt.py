@@ -2,13 +2,11 @@
 
 import logging
 import math
-import queue
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,7 +20,7 @@ from headrace.engine.attempt import Progress
 from headrace.engine.card import Card, describe_job, describe_progress
 from headrace.engine.command import run_command, shown_source_options
 from headrace.engine.executors.choose import Workers
-from headrace.engine.executors.runner import ATTEMPTS, POLL_SECONDS, Runner, WorkerLostError
+from headrace.engine.executors.runner import ATTEMPTS, Runner, WorkerLostError, as_parts_end
 from headrace.engine.metrics.record import PartReport, Record
 from headrace.engine.metrics.summary import Metrics, WorkerMetrics
 from headrace.engine.prepare import prepare
@@ -215,25 +213,14 @@ class EachAttempt:
         tell: Callable[[], None],
     ) -> list[int]:
         """Keep `window` stores submitted until all have ended. Returns those whose worker was lost."""
-        waiting, lost = deque(numbers), []
-        running: dict[Future[PartReport], int] = {}
-        finished: queue.SimpleQueue[Future[PartReport]] = queue.SimpleQueue()
-        while waiting or running:
-            while waiting and len(running) < window:
-                future = runner.submit(waiting[0])
-                running[future] = waiting.popleft()
-                future.add_done_callback(finished.put)
-            runner.check()
-            with suppress(queue.Empty):
-                future = finished.get(timeout=POLL_SECONDS)
-                number = running.pop(future)
-                if isinstance(future.exception(), WorkerLostError):
-                    self._warn(f"{future.exception()} Its unfinished stores are done again.")
-                    lost.append(number)
-                else:
-                    under_way.pop(number, None)
-                    self._add(future.result())
-            tell()
+        lost = []
+        for number, future in as_parts_end(runner, deque(numbers), window, tell):
+            if isinstance(future.exception(), WorkerLostError):
+                self._warn(f"{future.exception()} Its unfinished stores are done again.")
+                lost.append(number)
+            else:
+                under_way.pop(number, None)
+                self._add(future.result())
         return lost
 
     def _add(self, report: PartReport) -> None:

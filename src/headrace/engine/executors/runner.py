@@ -5,7 +5,7 @@ import logging
 import queue
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
@@ -65,6 +65,23 @@ def submit_parts(
     `is_committed` is asked about a lost worker's parts, since it may have finished some without reporting them.
     """
     waiting, failures = deque(parts), Counter[int]()
+    for part, future in as_parts_end(runner, waiting, window):
+        error = future.exception()
+        if not isinstance(error, TransientError):
+            on_part_done(future.result())
+        elif not (isinstance(error, WorkerLostError) and is_committed(part)):
+            failures[part] += 1
+            _before_retry(part, error, failures[part], warn)
+            waiting.appendleft(part)
+
+
+def as_parts_end(
+    runner: Runner, waiting: deque[int], window: int, on_poll: Callable[[], None] = lambda: None
+) -> Iterator[tuple[int, Future[PartReport]]]:
+    """Submit the waiting parts, `window` at a time, and give each as it ends. The caller may put parts back.
+
+    `on_poll` is called after each part, and several times a second while none ends.
+    """
     running: dict[Future[PartReport], int] = {}
     finished: queue.SimpleQueue[Future[PartReport]] = queue.SimpleQueue()
     while waiting or running:
@@ -75,13 +92,8 @@ def submit_parts(
         runner.check()
         with contextlib.suppress(queue.Empty):
             future = finished.get(timeout=POLL_SECONDS)
-            part, error = running.pop(future), future.exception()
-            if not isinstance(error, TransientError):
-                on_part_done(future.result())
-            elif not (isinstance(error, WorkerLostError) and is_committed(part)):
-                failures[part] += 1
-                _before_retry(part, error, failures[part], warn)
-                waiting.appendleft(part)
+            yield running.pop(future), future
+        on_poll()
 
 
 def _before_retry(part: int, error: TransientError, failures: int, warn: Callable[[str], None]) -> None:
