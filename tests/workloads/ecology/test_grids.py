@@ -6,9 +6,9 @@ import xarray as xr
 
 from headrace.errors import InputError
 from headrace.sources.opening import open_source
-from headrace.workloads.ecology.areas import warn_if_not_weighted_by_area
 from headrace.workloads.ecology.composite import Composite
 from headrace.workloads.ecology.focal import Focal
+from headrace.workloads.ecology.places.areas import warn_if_not_weighted_by_area
 from support.rasters import after, close, cube, noise
 
 pyproj = pytest.importorskip("pyproj")

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 from scipy import stats
 
-from headrace.workloads.ecology.theil_sen import fit_rows
+from headrace.workloads.ecology.temporal.theil_sen import fit_rows
 from support.rasters import after, close, cube, noise
 
 NAMES = ("slope", "intercept", "tau", "z", "p", "s", "n")

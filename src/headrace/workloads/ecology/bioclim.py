@@ -14,11 +14,11 @@ from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Partial, Tiles
 from headrace.source import Coordinate, Source, Variable
 from headrace.workload import Array, Batch, Finished, Input, Plan, Workload
-from headrace.workloads.ecology.climate_units import Conversion, to_celsius, to_millimetres
 from headrace.workloads.ecology.emptiness import empty_inputs, search
 from headrace.workloads.ecology.grids import match_grid
-from headrace.workloads.ecology.months import MONTHS, Months, find_months
 from headrace.workloads.ecology.rasters import blocks, coordinates_without, float_type
+from headrace.workloads.ecology.temporal.climate_units import Conversion, to_celsius, to_millimetres
+from headrace.workloads.ecology.temporal.months import MONTHS, Months, find_months
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128

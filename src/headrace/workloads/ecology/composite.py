@@ -26,8 +26,8 @@ from headrace.workloads.ecology.rasters import (
     float_type,
     wanted_bits,
 )
-from headrace.workloads.ecology.series import Series, SeriesWorkload
-from headrace.workloads.ecology.time_steps import TimeSteps, required_steps
+from headrace.workloads.ecology.temporal.series import Series, SeriesWorkload
+from headrace.workloads.ecology.temporal.time_steps import TimeSteps, required_steps
 from headrace.workloads.grouped_plan import GroupedPlan
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))

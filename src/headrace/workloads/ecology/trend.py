@@ -11,8 +11,8 @@ from headrace.outputs import Tiles
 from headrace.source import Source, Variable
 from headrace.workload import Array, Batch, Plan, Tolerance
 from headrace.workloads.ecology.rasters import coordinates_without, described, float_type
-from headrace.workloads.ecology.series import Series, SeriesWorkload
-from headrace.workloads.ecology.time_steps import required_steps
+from headrace.workloads.ecology.temporal.series import Series, SeriesWorkload
+from headrace.workloads.ecology.temporal.time_steps import required_steps
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 WARPS = 8
@@ -81,7 +81,7 @@ class Trend(SeriesWorkload):
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        from headrace.workloads.ecology.theil_sen import fit_rows  # Numba takes a second to import
+        from headrace.workloads.ecology.temporal.theil_sen import fit_rows  # Numba takes a second to import
 
         results, scaling = _empty(batch), batch.context.scaling
         for block, values in batch.context.pixel_blocks(batch):

@@ -15,9 +15,9 @@ from headrace.kernels import CudaSource, c_type
 from headrace.outputs import ByKey, Extremes, Moments, Partial, Sum
 from headrace.source import Source, Variable
 from headrace.workload import Array, Batch, BlockTable, Columns, Finished, Input, Plan, Workload
-from headrace.workloads.ecology.areas import warn_if_not_weighted_by_area
+from headrace.workloads.ecology.places.areas import warn_if_not_weighted_by_area
+from headrace.workloads.ecology.places.zonal_counts import count_zones, distinct_zones
 from headrace.workloads.ecology.rasters import MOST_GRID_ROWS, Scaling, check_grid, float_type, pick, unscaled
-from headrace.workloads.ecology.zonal_counts import count_zones, distinct_zones
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS, RUN = 256, 16

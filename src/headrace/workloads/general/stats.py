@@ -13,7 +13,7 @@ from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Extremes, Moments, Partial, Sum
 from headrace.source import Source
 from headrace.workload import Batch, Finished, Input, Plan, Tolerance, Workload
-from headrace.workloads.ecology.areas import warn_if_not_weighted_by_area
+from headrace.workloads.ecology.places.areas import warn_if_not_weighted_by_area
 
 SOURCE = CudaSource(Path(__file__).with_suffix(".cu"))
 _BLOCK = 256

@@ -11,7 +11,7 @@ from headrace.errors import InputError
 from headrace.formats.dates import DAY_MICROSECONDS, Dates
 from headrace.formats.reference_dates import MONTH_NAMES
 from headrace.source import Source, Variable
-from headrace.workloads.ecology.time_steps import TimeSteps, time_steps
+from headrace.workloads.ecology.temporal.time_steps import TimeSteps, time_steps
 
 MONTHS = 12
 MEAN_MONTH_DAYS = np.array([31, 28.25, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])

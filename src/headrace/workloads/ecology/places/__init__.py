@@ -1,0 +1,1 @@
+"""What the workloads on zones, polygons and points share."""
