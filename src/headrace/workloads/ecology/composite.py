@@ -94,9 +94,9 @@ class Composite(SeriesWorkload):
         variable, time = self._series(source)
         grouping = self._group(source, variable, time)
         order, starts, labels = grouping.order, grouping.starts, grouping.labels
-        inputs, constants = self._inputs(source, variable, time, order)
+        inputs, constants, series = self._inputs(source, variable, time, order)
         time_axis = variable.dims.index(time) if labels else None
-        periods = Periods(Series.of(variable, inputs), int(np.diff(starts).max()), time, time_axis)
+        periods = Periods(series, int(np.diff(starts).max()), time, time_axis)
         split = tuple(dim for dim in variable.dims if dim != time)
         tiles = Tiles(variable.dims, sizes={time: len(starts) - 1}) if labels else Tiles(split)
         # A repeated mask, and results that are copied to put time back in place.
@@ -127,7 +127,7 @@ class Composite(SeriesWorkload):
     def compute(self, batch: Batch) -> dict[str, Any]:
         series, starts = batch.context.series, batch.context.starts(batch.constants, batch.region)
         results = self._empty(batch, len(starts) - 1)
-        for block, values in series.pixel_blocks(batch):
+        for block, values in self._pixel_blocks(batch, series):
             for period, (first, last) in enumerate(pairwise(starts)):
                 found = _statistics(values[:, first:last], series.scaling, "mean" in results)
                 for name, result in results.items():
@@ -137,7 +137,7 @@ class Composite(SeriesWorkload):
     def kernel(self, batch: Batch) -> dict[str, Any]:
         periods, starts = batch.context, batch.context.starts(batch.constants, batch.region)
         results = self._empty(batch, len(starts) - 1)
-        args, macros = periods.series.kernel_input(batch)
+        args, macros = self._kernel_input(batch, periods.series)
         unused = results[self.statistics[0]]
         count, pixels = unused.shape
         shared_bytes = periods.longest * THREADS * batch["values"].itemsize

@@ -15,8 +15,9 @@ from headrace.formats.dates import TIME_NAMES, date_coordinate
 from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Partial, Tiles
 from headrace.source import Coordinate, Source, Variable
-from headrace.workload import Array, Batch, Finished, Plan, Workload
+from headrace.workload import Array, Batch, Finished, Plan
 from headrace.workloads.ecology.emptiness import empty_inputs
+from headrace.workloads.ecology.masks import Mask, MaskedWorkload
 from headrace.workloads.ecology.rasters import (
     BAND_NAMES,
     Scaling,
@@ -48,9 +49,10 @@ class Window:
     scaling: Scaling
     axes: tuple[int, ...]
     """The transposition from (..., y, x) back to the variable's own order."""
+    mask: Mask | None = None
 
 
-class Focal(Workload):
+class Focal(MaskedWorkload):
     """Mean, standard deviation and extremes in a moving window that skips missing values.
 
     Result:
@@ -85,7 +87,7 @@ class Focal(Workload):
 
     def plan(self, source: Source) -> Plan:
         self._check_window()
-        variable = pick(source, self.variable, lambda _: True)
+        variable = pick(source, self.variable, lambda _: True, besides=self.mask)
         coordinates = source.coordinates(variable)
         if len(variable.dims) < 2:
             raise InputError(
@@ -102,22 +104,25 @@ class Focal(Workload):
         halo = {dim: (steps, steps) for dim, steps in zip(plane, reach, strict=True) if steps}
         axes = tuple(order.index(dim) for dim in variable.dims)
         copies = 0 if order == variable.dims else len(self.statistics)
+        values = unscaled(variable, order=order, halo=halo, boundary="nan")
+        masking = self._masking(source, values)
         return Plan(
-            inputs={"values": unscaled(variable, order=order, halo=halo, boundary="nan")},
+            inputs={"values": values, **masking.inputs},
             split=variable.dims,
             outputs={
                 name: Tiles(variable.dims, float_type(variable), attrs=described(variable, f"focal {name}"))
                 for name in self.statistics
             },
-            context=Window(2 * reach[0] + 1, 2 * reach[1] + 1, Scaling.of(variable), axes),
+            constants=masking.constants,
+            context=Window(2 * reach[0] + 1, 2 * reach[1] + 1, Scaling.of(variable), axes, masking.mask),
             coordinates=coordinates,
             attrs={
                 "window_dims": list(plane),
                 "edges": "the window shrinks at the raster's edge and skips NaN",
                 "std": "divisor n",
             },
-            compute_scratch=copies + 1,
-            kernel_scratch=copies,
+            compute_scratch=copies + 1 + masking.scratch,
+            kernel_scratch=copies + masking.scratch,
             core_bytes_per_second=2e9 / (len(self.statistics) * (2 + sum(reach) * 2)),
             revision=1 if named_plane or plane == variable.dims[-2:] else 2,
         )
@@ -155,7 +160,7 @@ class Focal(Workload):
         return _shaped(results, batch)
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
-        return Finished(warnings=empty_inputs(source, plan.inputs["values"]))
+        return Finished(warnings=empty_inputs(source, plan.inputs["values"]) + self._empty_mask(source, plan))
 
     def _warn_if_never_filled(self, source: Source, variable: Variable, plane: tuple[str, str]) -> None:
         rows, columns = (min(side, variable.sizes[dim]) for dim, side in zip(plane, self.window, strict=True))
@@ -181,6 +186,8 @@ class Focal(Workload):
     def _layers(self, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """The input as (layers, y, x), and empty results of that form without the halo."""
         padded, window = batch["values"], batch.context
+        if window.mask:
+            padded = window.mask.applied(batch, padded)
         padded = padded.reshape(-1, *padded.shape[-2:])
         shape = len(padded), padded.shape[1] - window.rows + 1, padded.shape[2] - window.columns + 1
         return padded, {name: batch.xp.empty(shape, padded.dtype) for name in self.statistics}

@@ -89,7 +89,7 @@ def check_projection(source: Source, main: Variable, other: Variable) -> None:
 
 def _share_coordinates(main: Variable, other: Variable) -> bool:
     same_mapping = all(main.attrs.get(key) == other.attrs.get(key) for key in _GRID_ATTRIBUTES)
-    return same_mapping and dirname(main.name) == dirname(other.name)
+    return same_mapping and dirname(main.location) == dirname(other.location)
 
 
 def _positions(name: str, ours: Coordinate, theirs: Coordinate) -> Positions | None:

@@ -11,9 +11,10 @@ from headrace.errors import InputError, choices
 from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Partial, Tiles
 from headrace.source import Source, Variable
-from headrace.workload import Batch, Finished, Plan, Workload
+from headrace.workload import Array, Batch, Finished, Plan
 from headrace.workloads.ecology.emptiness import empty_inputs
 from headrace.workloads.ecology.grids import match_grid
+from headrace.workloads.ecology.masks import MaskedWorkload
 from headrace.workloads.ecology.rasters import (
     BAND_NAMES,
     blocks,
@@ -30,7 +31,7 @@ Band = tuple[Variable, dict[str, int]]
 """A variable, and the position to take on its band dimension if it has one."""
 
 
-class Ndvi(Workload):
+class Ndvi(MaskedWorkload):
     """Normalised difference vegetation index, from a red and a near-infrared band.
 
     Result:
@@ -63,23 +64,27 @@ class Ndvi(Workload):
         onto_red = match_grid(source, red, nir)
         _warn_of_unlike_units(source, red, nir)
         dims, dtype = tuple(dim for dim in red.dims if dim not in red_at), float_type(red, nir)
+        main = unscaled(red, dtype=dtype, order=dims, select=red_at)
+        masking, steps = self._masking(source, main), self._in_steps_of_nir(red, nir, dtype)
         return Plan(
             inputs={
-                "red": unscaled(red, dtype=dtype, order=dims, select=red_at),
+                "red": main,
                 "nir": unscaled(nir, dtype=dtype, order=dims, select={**onto_red, **nir_at}),
+                **masking.inputs,
             },
             split=dims,
             outputs={"ndvi": Tiles(dims, np.float32, attrs={"long_name": "NDVI", "units": "1"})},
-            context=self._in_steps_of_nir(red, nir, dtype),
+            constants=masking.constants,
+            context=(*steps, masking.mask) if masking.mask else steps,
             coordinates=coordinates_without(source, red, red_at),
             attrs={"formula": "(nir - red) / (nir + red), after adding offset to both; a zero sum is NaN"},
-            compute_scratch=0.25,
-            kernel_scratch=0.0,
+            compute_scratch=0.25 + masking.scratch / 4,
+            kernel_scratch=masking.scratch / 2,
             core_bytes_per_second=1.5e9,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        red_gain, red_shift, nir_shift = batch.context
+        red_gain, red_shift, nir_shift = batch.context[:3]
         reds, nirs = batch["red"].reshape(-1), batch["nir"].reshape(-1)
         ndvi = np.empty(reds.shape, np.float32)
         with np.errstate(all="ignore"):
@@ -88,18 +93,22 @@ class Ndvi(Workload):
                 total = nir + red
                 total[total == 0] = np.nan
                 np.divide(nir - red, total, out=ndvi[block])
-        return {"ndvi": ndvi.reshape(batch["red"].shape)}
+        return self._masked(batch, ndvi.reshape(batch["red"].shape))
 
     def kernel(self, batch: Batch) -> dict[str, Any]:
         red = batch["red"]
         ndvi = batch.xp.empty(red.shape, np.float32)
         grid = -(-red.size // (THREADS * VALUES_PER_THREAD))
-        args = (red, batch["nir"], ndvi, red.size, *batch.context)
+        args = (red, batch["nir"], ndvi, red.size, *batch.context[:3])
         CUDA.launch("ndvi", grid, THREADS, args, VALUE=c_type(red.dtype), EACH=VALUES_PER_THREAD)
-        return {"ndvi": ndvi}
+        return self._masked(batch, ndvi)
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
-        return Finished(warnings=empty_inputs(source, *plan.inputs.values()))
+        bands = plan.inputs["red"], plan.inputs["nir"]
+        return Finished(warnings=empty_inputs(source, *bands) + self._empty_mask(source, plan))
+
+    def _masked(self, batch: Batch, ndvi: Array) -> dict[str, Array]:
+        return {"ndvi": ndvi if self.mask is None else batch.context[3].applied(batch, ndvi, in_place=True)}
 
     def _in_steps_of_nir(self, red: Variable, nir: Variable, dtype: np.dtype[Any]) -> tuple[Any, ...]:
         """The gain of red and the shift of each band, with nir's scale as the unit, which a ratio ignores.
@@ -117,7 +126,9 @@ class Ndvi(Workload):
         if self.variable is None and any(name in source for name in names):
             return (source.variable(names[0]), {}), (source.variable(names[1]), {})
         try:
-            stack = pick(source, self.variable, lambda v: any(d.lower() in BAND_NAMES for d in v.dims))
+            stack = pick(
+                source, self.variable, lambda v: any(d.lower() in BAND_NAMES for d in v.dims), self.mask
+            )
         except InputError:
             if self.variable is not None:
                 raise

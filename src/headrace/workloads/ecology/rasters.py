@@ -1,10 +1,13 @@
 """What the raster workloads share: choosing variables, matching their grids, and taking their values."""
 
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AfterValidator, BeforeValidator
 
 from headrace.errors import InputError
 from headrace.source import Coordinate, Source, Variable
@@ -73,6 +76,49 @@ def pick(
         if len(fitting) != 1:
             raise
         return fitting[0]
+
+
+def _store_and_name(text: str) -> tuple[str, str] | None:
+    """`other.zarr/cloud` as a store or file and a name, which is empty for `land.tif`. None for a plain name."""
+    address, mark, query = text.partition("?") if "://" in text else (os.path.expanduser(text), "", "")  # noqa: PTH111
+    steps, is_url = address.split("/"), "://" in address
+    for count in range(len(steps), 3 if is_url else 0, -1):
+        store = "/".join(steps[:count])
+        if PurePosixPath(store).suffix and (is_url or os.path.exists(store)):  # noqa: PTH110
+            return store + mark + query, "/".join(steps[count:])
+    return None
+
+
+def _from_anywhere(text: str) -> str:
+    """With an absolute path, so that the job is the same from any folder."""
+    is_a_path = "://" not in text and _store_and_name(text)
+    return os.path.abspath(os.path.expanduser(text)) if is_a_path else text  # noqa: PTH100, PTH111
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+VariableName = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_from_anywhere)]
+"""A parameter for `find_variable`."""
+
+
+def find_variable(source: Source, name: str) -> Variable:
+    """A variable of the source; or of another store or file, as `other.zarr/cloud` or `land.tif`."""
+    is_a_place = "://" in name or name.startswith("/")
+    elsewhere = _store_and_name(name) if is_a_place or name not in source else None
+    if elsewhere is None:
+        try:
+            return source.variable(name)
+        except InputError as error:
+            if "." not in name:
+                raise
+            raise InputError(f"{error} No store or file of that name exists either.") from None
+    other = source.open(elsewhere[0])
+    try:
+        return other.variable(elsewhere[1] or None)
+    except InputError as error:
+        raise InputError(str(error).replace("with -p variable=NAME", f"as {name}/NAME")) from None
 
 
 def check_grid(source: Source, main: Variable, other: Variable, *, broadcast: bool = False) -> None:

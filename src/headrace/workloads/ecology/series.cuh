@@ -1,20 +1,14 @@
 // A batch of (dates, pixels) values under a mask, and integer keys that sort as those values do.
 
+#include "masks.cuh"
+
 #ifndef VALUE
 #define VALUE float
-#endif
-#ifndef MASK
-#define MASK unsigned char
-#endif
-#ifndef KEPT
-#define KEPT 0  // how many mask values are kept; 0 where there is no mask
 #endif
 
 #define SERIES_PARAMETERS                                                                            \
     const VALUE *__restrict__ values, const MASK *__restrict__ mask, const MASK *__restrict__ keep, \
         long long pixels, double scale, double offset
-
-#define NOT_A_NUMBER __int_as_float(0x7fc00000)
 
 struct Series {
     const VALUE* values;
@@ -26,10 +20,8 @@ struct Series {
     __device__ VALUE at(int date, long long pixel) const {
         const long long place = date * pixels + pixel;
         const VALUE value = __ldg(values + place);
-        bool kept = KEPT == 0;
-#pragma unroll
-        for (int i = 0; i < KEPT; ++i) kept |= __ldg(mask + place) == __ldg(keep + i);
-        return kept ? value : (VALUE)NOT_A_NUMBER;
+        if (KEPT == 0 && DROP_BITS == 0) return value;  // There is no mask.
+        return is_kept(__ldg(mask + place), keep) ? value : (VALUE)NOT_A_NUMBER;
     }
 };
 

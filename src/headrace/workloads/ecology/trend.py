@@ -11,7 +11,7 @@ from headrace.outputs import Tiles
 from headrace.source import Source, Variable
 from headrace.workload import Array, Batch, Plan, Tolerance
 from headrace.workloads.ecology.rasters import coordinates_without, described, float_type
-from headrace.workloads.ecology.temporal.series import Series, SeriesWorkload
+from headrace.workloads.ecology.temporal.series import SeriesWorkload
 from headrace.workloads.ecology.temporal.time_steps import required_steps
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
@@ -60,7 +60,7 @@ class Trend(SeriesWorkload):
                 f"{repeats} of the dates in {time!r} repeat an earlier one. Slopes leave out pairs at equal times; "
                 "Mann-Kendall takes them in the store's order."
             )
-        inputs, constants = self._inputs(source, variable, time, order)
+        inputs, constants, series = self._inputs(source, variable, time, order)
         split, dtype = tuple(dim for dim in variable.dims if dim != time), float_type(variable)
         attrs = _attrs(variable)
         moved = not np.array_equal(dates.microseconds, steps.stamps.microseconds)
@@ -71,7 +71,7 @@ class Trend(SeriesWorkload):
                 name: Tiles(split, t, attrs=attrs[name]) for name, t in _types(dtype, len(order)).items()
             },
             constants={"years": elapsed / YEAR_MICROSECONDS, **constants},
-            context=Series.of(variable, inputs),
+            context=series,
             coordinates=coordinates_without(source, variable, [time]),
             attrs={**CONVENTIONS, "first_date": dates.decoded()[order[0]].isoformat()},
             compute_scratch=0.75,
@@ -84,7 +84,7 @@ class Trend(SeriesWorkload):
         from headrace.workloads.ecology.temporal.theil_sen import fit_rows  # Numba takes a second to import
 
         results, scaling = _empty(batch), batch.context.scaling
-        for block, values in batch.context.pixel_blocks(batch):
+        for block, values in self._pixel_blocks(batch, batch.context):
             found = fit_rows(values, batch.constants["years"], scaling.scale, scaling.offset)
             for result, column in zip(results.values(), found.T, strict=True):
                 result.reshape(-1)[block] = column
@@ -92,7 +92,7 @@ class Trend(SeriesWorkload):
 
     def kernel(self, batch: Batch) -> dict[str, Any]:
         results, dates = _empty(batch), len(batch["values"])
-        args, macros = batch.context.kernel_input(batch)
+        args, macros = self._kernel_input(batch, batch.context)
         grid = -(-results["n"].size // (WARPS * PIXELS_PER_WARP))
         scratch = batch.xp.empty((grid * WARPS, dates, POINT_BYTES), np.uint8)
         CUDA.launch(
