@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.api.batches import batches as batches
+    from headrace.api.export import export as export
     from headrace.api.rechunk import rechunk as rechunk
     from headrace.api.result import Result as Result
     from headrace.api.run import run as run
@@ -63,6 +64,7 @@ _HOMES = {
     "Tuning": "api.tune",
     "Workload": "workload",
     "batches": "api.batches",
+    "export": "api.export",
     "over_rows": "workloads.functions",
     "over_tiles": "workloads.functions",
     "rechunk": "api.rechunk",

@@ -27,6 +27,7 @@ def make_app(arguments: Sequence[str]) -> typer.Typer:
         imports.rechunk,
         results.verify,
         results.report,
+        results.export,
         about.workloads,
         about.doctor,
     ):

@@ -105,16 +105,16 @@ def rechunk(
 
     options = {
         "source": parse_source(source, topology),
-        "chunks": dict(map(_length, _items(chunks))),
+        "chunks": dict(map(_length, listed(chunks))),
         "codec": codec,
-        "variables": _items(variables) or None,
+        "variables": listed(variables) or None,
         "host_memory": host_memory,
         "overwrite": overwrite,
     }
     _make(rechunk_store, store, out, options, None, as_json)
 
 
-def _items(texts: list[str] | None) -> list[str]:
+def listed(texts: list[str] | None) -> list[str]:
     return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
 
 
@@ -144,6 +144,12 @@ def _make(
     with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
         progress = bars.bar("Writing", terminal.counting(unit) if unit else terminal.in_bytes)
         summary = maker(source, out, progress=progress, **options)
+    print_summary(summary, as_json)
+
+
+def print_summary(summary: Mapping[str, Any], as_json: bool) -> None:
+    from headrace.cli import terminal
+
     terminal.warn(summary.get("warnings", ()))
     if as_json:
         terminal.print_json(summary)

@@ -1,4 +1,4 @@
-"""The commands that take an output folder: verify and report."""
+"""The commands that take an output folder: verify, report and export."""
 
 import sys
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from headrace.cli.flags import Json, Source, Topology, parse_source
+from headrace.cli.imports import listed, print_summary
 from headrace.cli.status import FAILED
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder or URL that was given as --out.")]
@@ -59,3 +60,37 @@ def report(
 
     write_report(out, price_per_hour, thorough=True)
     print_markdown(summary(out, price_per_hour))
+
+
+def export(
+    result: Annotated[
+        str, typer.Argument(metavar="RESULT", help="A .zarr or .parquet result, or the folder of a run.")
+    ],
+    out: Annotated[str, typer.Argument(metavar="FILE", help="The new file: .tif, .nc or .csv.")],
+    variables: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--variables", "--variable", metavar="NAME,...", help="The arrays or columns; by default all."
+        ),
+    ] = None,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="A CSV for programs, without the guards for spreadsheets.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a result as a GeoTIFF, NetCDF or CSV file."""
+    from headrace.api.export import export as export_result
+    from headrace.cli import terminal
+
+    with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
+        unit = terminal.counting("rows") if out.lower().endswith(".csv") else terminal.in_bytes
+        summary = export_result(
+            result,
+            out,
+            variables=listed(variables),
+            plain=plain,
+            overwrite=overwrite,
+            progress=bars.bar("Writing", unit),
+        )
+    print_summary(summary, as_json)

@@ -1,0 +1,1 @@
+"""Writing results in the formats that a GIS or a spreadsheet opens."""
