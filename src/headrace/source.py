@@ -47,6 +47,22 @@ class Packing:
         return values
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The part of a stored array that the source options `bbox` and `dates` leave."""
+
+    stored_shape: tuple[int, ...]
+    positions: tuple[range | NDArray[np.int64], ...]
+    """For each axis, where the variable's values lie in the stored array."""
+
+    def stored(self, axis: int, chosen: Any) -> Any:
+        """The stored positions of a range or an array of the variable's."""
+        along = self.positions[axis]
+        if isinstance(chosen, range):
+            return along[chosen.start : chosen.stop if chosen.stop >= 0 else None : chosen.step]
+        return along.start + chosen * along.step if isinstance(along, range) else along[chosen]
+
+
 @dataclass(frozen=True)
 class Variable:
     """One array of a store."""
@@ -66,6 +82,13 @@ class Variable:
     packing: Packing = Packing()
     opener: Any = field(default=None, compare=False, repr=False)
     """For the engine: the `storage.reader.Opener` of a variable that is not a Zarr array."""
+    window: Window | None = field(default=None, compare=False, repr=False)
+    """For the engine: set where the variable is part of a larger array. `chunks` are then those of `whole`."""
+
+    @property
+    def whole(self) -> "Variable":
+        """The array as it is stored, without the cuts of `bbox` and `dates`."""
+        return replace(self, shape=self.window.stored_shape, window=None) if self.window else self
 
     @property
     def sizes(self) -> dict[str, int]:

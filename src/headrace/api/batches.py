@@ -115,7 +115,7 @@ def _stream(
     work: Pass, schedule: Schedule, device: Device, settings: Settings, regions: Iterator[Region], reuse: bool
 ) -> Generator[LoadedBatch, None, None]:
     batch_input = work.inputs[0]
-    whole = tuple(slice(0, size) for size in batch_input.variable.shape)
+    whole = tuple(slice(0, axis.extent) for axis in batch_input.axes)
     lent: dict[Lane, tuple[Mark, Array]] = {}  # The array must outlive the caller's work on it.
 
     def take_back(lane: Lane) -> None:

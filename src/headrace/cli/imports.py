@@ -66,6 +66,22 @@ def raster(
     nodata: Annotated[float | None, typer.Option(help="A stored value that means no data.")] = None,
     scale: Annotated[float | None, typer.Option(help="Replaces the files' own scale factor.")] = None,
     offset: Annotated[float | None, typer.Option(help="Replaces the files' own offset.")] = None,
+    variables: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="The only variables to copy.")
+    ] = None,
+    bbox: Annotated[
+        str | None, typer.Option(metavar="W,S,E,N", help="Copy only what this box, in degrees, touches.")
+    ] = None,
+    dates: Annotated[
+        str | None, typer.Option(metavar="FIRST/LAST", help="Copy only these dates, such as 2018-04/2018-10.")
+    ] = None,
+    align: Annotated[
+        str | None,
+        typer.Option(metavar="nearest|bilinear|average", help="Put unlike grids on one, and join tiles."),
+    ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A file or a store whose grid that is.")
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -73,7 +89,8 @@ def raster(
     from headrace.importers.raster import import_raster
 
     options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
-    _make(import_raster, files, out, options, "values", as_json)
+    chosen = {"variables": variables, "bbox": bbox, "dates": dates, "align": align, "like": like}
+    _make(import_raster, files, out, options | chosen, "values", as_json)
 
 
 def rechunk(

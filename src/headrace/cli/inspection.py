@@ -71,7 +71,7 @@ def _reading(variable: "Variable") -> dict[str, Any]:
     from headrace.storage.opening import open_reader
 
     try:
-        reader = open_reader(variable)
+        reader = open_reader(variable.whole)
     except InputError as error:
         return {"error": str(error)}
     form = reader.format

@@ -33,7 +33,7 @@ def copy_array(variable: Variable, target: zarr.Array[Any], report: Callable[[in
     block_bytes = math.prod(block) * variable.dtype.itemsize
     threads = max(1, min(len(allowed_cores()), _IN_FLIGHT_BYTES // (2 * block_bytes)))
     written = 0
-    with closing(open_reader(variable)) as reader, ThreadPoolExecutor(threads, "headrace copy") as pool:
+    with closing(open_reader(variable.whole)) as reader, ThreadPoolExecutor(threads, "headrace copy") as pool:
         values = ValueReader(variable, reader)
 
         def copy(region: Region) -> int:

@@ -15,7 +15,7 @@ from headrace.source import Variable
 from headrace.sources.arrays import Contents, FileArray, HeldValues
 from headrace.storage.group import Group, OpenOther, Origin
 from headrace.storage.reader import ChunkReader, Decoded, Findings, Reading
-from headrace.storage.selection import DeliverValues, read_selection
+from headrace.storage.selection import DeliverValues, read_selection, stored_index
 from headrace.storage.writing.tiles import strict_json
 from headrace.storage.zarr.metadata import Node
 from headrace.units import MiB
@@ -71,7 +71,7 @@ class ValueReader:
         return self._findings
 
     def read(self, index: Any) -> NDArray[Any]:
-        return read_selection(self._variable, index, self._read_chunks, 0)
+        return read_selection(self._variable.whole, stored_index(self._variable, index), self._read_chunks, 0)
 
     def _read_chunks(self, chunks: Sequence[Sequence[int]], deliver: DeliverValues) -> None:
         form = self._reader.format

@@ -3,18 +3,27 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
 from headrace.settings import validated
 from headrace.sources.file_source import FileSource
 from headrace.sources.finding import find_files
-from headrace.sources.kinds import KINDS, TRAJECTORY, Kind, kind_of
+from headrace.sources.kinds import KINDS, RASTER, TRAJECTORY, Kind, kind_of
 from headrace.sources.objects import ObjectName
-from headrace.sources.options import CompoundOptions, RasterOptions, SourceOptions, TrajectoryOptions
+from headrace.sources.options import (
+    CompoundOptions,
+    RasterOptions,
+    SourceOptions,
+    StoreOptions,
+    TrajectoryOptions,
+)
 from headrace.storage.group import Group, Origin
 from headrace.storage.zarr.source import open_store
 from headrace.urls import Location, is_url
+
+if TYPE_CHECKING:
+    from headrace.sources.rasters.describing import Description
 
 Store = str | Path | Sequence[str | Path]
 """A Zarr store, a file, a folder or a pattern, local or remote; or several files."""
@@ -48,11 +57,18 @@ def open_source(
     files = find_files(places)
     if not files:
         source = open_store(places[0], cache, open_other)
-        for name in given:
+        for name in sorted(given.keys() - StoreOptions.model_fields.keys()):
             raise InputError(
-                f"{source.location} is a Zarr store, which takes no source option {name!r}. Leave it out."
+                f"{source.location} is a Zarr store, which takes no source option {name!r}. Leave it out. "
+                f"It takes {', '.join(StoreOptions.model_fields)}."
             )
-        return source
+        if not given:
+            return source
+        from headrace.sources.subsets.subset import Subset
+
+        chosen = validated(StoreOptions, given, "source option")
+        source.options = _as_json(chosen, given)
+        return Subset(source, chosen)
     kind = kind_of(files, given)
     checked = _checked_options(kind, files[0], given)
     origin = Origin(_location(places), tuple(files), _as_json(checked, given))
@@ -67,9 +83,41 @@ def open_source(
 
         return FileSource(origin, trajectories.describe(files, checked, cache), cache, open_other)
     assert isinstance(checked, RasterOptions)
-    from headrace.sources.rasters.describing import describe as describe_rasters
+    return raster_source(origin, checked, describe_rasters(files, checked, cache), cache)
 
-    return FileSource(origin, describe_rasters(list(dict.fromkeys(files)), checked, cache), cache, open_other)
+
+def describe_rasters(files: Sequence[Location], options: RasterOptions, cache: Path | None) -> "Description":
+    from headrace.sources.rasters.describing import kept_description
+
+    like = None
+    if options.like is not None:
+        from headrace.sources.rasters.aligned.lattice import grid_of_source
+
+        like = grid_of_source(open_source(options.like, cache=cache))
+    return kept_description(list(dict.fromkeys(files)), options, like)
+
+
+def raster_source(
+    origin: Origin, options: RasterOptions, description: "Description", cache: Path | None
+) -> Group:
+    """Where the scenes are aligned, so are the raster files that a workload opens, such as a mask's."""
+
+    def open_other(location: str) -> Group:
+        files = find_files([location]) if description.grid else []
+        if not files or kind_of(files, {}) is not RASTER:
+            return open_source(location, cache=cache)
+        from headrace.sources.rasters.describing import kept_description
+
+        contents = kept_description(files, RasterOptions(), description.grid).contents
+        return FileSource(Origin(_location([location]), tuple(files)), contents, cache, open_other)
+
+    source = FileSource(origin, description.contents, cache, open_other)
+    if options.bbox is None and options.dates is None:
+        return source
+    from headrace.sources.subsets.subset import Subset
+
+    # The files were chosen by variable and by date already. The dates are still for other stores, such as a mask's.
+    return Subset(source, options.model_copy(update={"variables": None}), is_cut_in_time=True)
 
 
 def is_trajectory(store: Store, options: Mapping[str, Any]) -> bool:

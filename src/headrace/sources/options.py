@@ -1,13 +1,14 @@
 """How each kind of file is read. The names are those of the importers' arguments and flags."""
 
 from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from headrace.formats.date_range import DateRange
 
 
 class SourceOptions(BaseModel):
-    """A Zarr store takes none."""
-
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
@@ -20,13 +21,62 @@ class TrajectoryOptions(SourceOptions):
     """Whether to make molecules whole across the periodic boundary, and keep solutes together."""
 
 
-class RasterOptions(SourceOptions):
+class StoreOptions(SourceOptions):
+    """What a Zarr store takes, and rasters too."""
+
+    variables: tuple[str, ...] | None = None
+    """The only variables to open."""
+    bbox: tuple[float, float, float, float] | None = None
+    """West, south, east and north, in degrees. Only the pixels that it touches are kept."""
+    dates: str | None = None
+    """FIRST/LAST, both inclusive. Either may be a year or a month, or be left out."""
+
+    @field_validator("variables", mode="before")
+    @classmethod
+    def _list_names(cls, given: Any) -> Any:
+        """In one order, since the order changes nothing."""
+        names = given.split(",") if isinstance(given, str) else given
+        names = names if isinstance(names, list | tuple | set) else [names]
+        distinct = sorted({str(name).strip().strip("/") for name in names} - {""})
+        if not distinct:
+            raise ValueError("name at least one, as in B4,B5")
+        return distinct
+
+    @field_validator("bbox", mode="before")
+    @classmethod
+    def _read_box(cls, given: Any) -> Any:
+        try:
+            numbers = given.strip("[]() ").replace(",", " ").split() if isinstance(given, str) else given
+            west, south, east, north = map(float, numbers)
+        except (TypeError, ValueError):
+            raise ValueError("give four numbers: west, south, east, north") from None
+        if not all(abs(number) <= 360 for number in (west, south, east, north)):
+            raise ValueError("give degrees of longitude and latitude, also where the map is in metres")
+        if max(abs(south), abs(north)) > 90:
+            raise ValueError("a latitude lies beyond 90. The order is west, south, east, north")
+        if south > north:
+            raise ValueError("its south lies north of its north. The order is west, south, east, north")
+        return west, south, east, north
+
+    @field_validator("dates", mode="before")
+    @classmethod
+    def _read_dates(cls, given: Any) -> str:
+        """A pair, a year as a number and a date of Python's serve too."""
+        ends = given if isinstance(given, list | tuple) else [given]
+        return str(DateRange.parse("/".join("" if end is None else str(end) for end in ends)))
+
+
+class RasterOptions(StoreOptions):
     nodata: float | None = None
     """A stored value that is missing, beside those that the files declare."""
     scale: float | None = None
     """Replaces the files' own: physical = stored * scale + offset."""
     offset: float | None = None
     """Replaces the files' own."""
+    align: Literal["nearest", "bilinear", "average"] | None = None
+    """How to put unlike grids on one. It also joins the tiles of one date."""
+    like: str | Path | None = None
+    """A file or a store whose grid that is. By default it is the first scene's, widened to cover all scenes."""
 
 
 class CompoundOptions(SourceOptions):

@@ -9,6 +9,8 @@ from headrace.storage.zarr.opening import open_array
 
 def open_reader(variable: Variable, reading: Reading | None = None) -> ChunkReader:
     """The reader that the variable brings along, or else that of the Zarr array at its location."""
+    if variable.window:
+        raise ValueError(f"{variable.name!r} is part of an array, and only `whole` has chunks to read")
     reading = reading or Reading()
     if variable.opener is None:
         return open_array(variable, cache=reading.cache, strict=reading.strict)
@@ -17,5 +19,5 @@ def open_reader(variable: Variable, reading: Reading | None = None) -> ChunkRead
 
 
 def format_of(variable: Variable) -> ChunkFormat:
-    with closing(open_reader(variable)) as reader:
+    with closing(open_reader(variable.whole)) as reader:
         return reader.format

@@ -39,6 +39,21 @@ def read_selection(variable: Variable, index: Any, read_chunks: ReadChunks, fill
     return values.reshape(list(itertools.compress(shape, kept)))
 
 
+def stored_index(variable: Variable, index: Any) -> Any:
+    """The index into `variable.whole` that selects the same values."""
+    if variable.window is None:
+        return index
+    stored = []
+    for axis, selector in enumerate(_one_per_axis(index, len(variable.shape))):
+        along = variable.window.stored(axis, _pick(selector, variable.shape[axis], variable.location))
+        if isinstance(along, range):
+            along = (
+                slice(along.start, along.stop, along.step) if along.step > 0 else np.array(along, np.int64)
+            )
+        stored.append(along if isinstance(selector, slice) or np.ndim(selector) else int(along[0]))
+    return tuple(stored)
+
+
 def _copy_chunks(
     read_chunks: ReadChunks,
     axes: list[dict[int, tuple[Indices, Indices]]],

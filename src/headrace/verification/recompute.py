@@ -76,7 +76,7 @@ def _as_index(positions: NDArray[np.int64]) -> slice | NDArray[np.int64]:
 
 def _read(variable: Variable, positions: list[NDArray[np.int64]], source: Source) -> NDArray[Any]:
     index = tuple(map(_as_index, positions))
-    if variable.opener is None and Path(variable.location).is_dir():
+    if variable.opener is None and variable.window is None and Path(variable.location).is_dir():
         return np.asarray(zarr.open_array(variable.location, mode="r").oindex[index], variable.dtype)
     # Remote stores, archives and the field's own files are opened as the run opened them.
     return np.asarray(source.read(variable, index), variable.dtype)

@@ -223,7 +223,7 @@ def plan_input(wanted: Input, split: Sequence[str]) -> PlannedInput:
         variable.dims.index(dim): np.asarray(_selection(variable, dim, positions))
         for dim, positions in wanted.used.items()
     }
-    return PlannedInput(variable, axes, order, dtype, packing, outside, used)
+    return PlannedInput(variable.whole, axes, order, dtype, packing, outside, used)
 
 
 def _check_chunk_count(variable: Variable, count: int) -> None:
@@ -254,6 +254,8 @@ def _selection(variable: Variable, dim: str, chosen: Any) -> range | Indexes:
                 f"Positions {ends[0]} to {ends[1]} were selected along {dim!r}, but {variable.name!r} has "
                 f"{variable.sizes[dim]}. Select from 0 to {variable.sizes[dim] - 1}."
             )
+    if variable.window:
+        return _selection(variable.whole, dim, variable.window.stored(variable.dims.index(dim), selected))
     return selected
 
 

@@ -142,7 +142,7 @@ class StepMaker:
         }
         goal_share, last_share = min(1 / 8, 256 * MiB / self.budget.batch_room_bytes), math.inf
         while True:
-            chunks = [_chunks_within_tile(work, variable, tile) for variable in work.variables]
+            chunks = [_chunks_within_tile(work, variable, tile) for variable in _as_planned(work)]
             copies, staged = self._staged(work, chunks)
             step = self._step(staged)
             share = self._share_of_budget(step)
@@ -159,7 +159,7 @@ class StepMaker:
         """The passes that copy variables into these chunks, and `work` reading the copies."""
         copies = []
         moved = {variable.location: (variable.location, variable.chunks) for variable in work.variables}
-        for number, (variable, lengths) in enumerate(zip(work.variables, chunks, strict=False)):
+        for number, (variable, lengths) in enumerate(zip(_as_planned(work), chunks, strict=False)):
             if tuple(lengths) != variable.chunks:
                 name = f"{work.name} (staged copy {number + 1})"
                 copy = Copy(
@@ -176,6 +176,14 @@ class StepMaker:
         ) if copies else work
 
 
+def _as_planned(work: Pass) -> list[Variable]:
+    """Its variables as the workloads saw them, so that a copy holds only what `bbox` and `dates` leave."""
+    planned = {
+        x.variable.location: x.variable for member in work.members for x in member.plan.inputs.values()
+    }
+    return [planned[each.location] if planned[each.location].window else each for each in work.variables]
+
+
 def _with_moved_inputs(member: Member, moved: Mapping[str, tuple[str, tuple[int, ...]]]) -> Member:
     """The member with each input at another location, in other chunks."""
     inputs = {}
@@ -183,7 +191,8 @@ def _with_moved_inputs(member: Member, moved: Mapping[str, tuple[str, tuple[int,
         location, chunks = moved[wanted.variable.location]
         if location != wanted.variable.location:
             wanted = replace(
-                wanted, variable=replace(wanted.variable, location=location, chunks=chunks, opener=None)
+                wanted,
+                variable=replace(wanted.variable, location=location, chunks=chunks, opener=None, window=None),
             )
         inputs[key] = wanted
     return make_member(member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final)

@@ -1,13 +1,14 @@
 """A set of raster files as variables on one grid, described without reading their values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from headrace.errors import InputError
+from headrace.errors import InputError, choices
 from headrace.formats import netcdf3
+from headrace.formats.date_range import DateRange
 from headrace.formats.rasters import geotiff, grids, netcdf, sensors, timeline
 from headrace.formats.rasters.files import NETCDF_SIGNATURES, NETCDF_SUFFIXES, RasterPath
 from headrace.formats.rasters.layers import Layer, files_of
@@ -33,14 +34,23 @@ class Collection:
     """Of what is left out. Each stack has the warnings that concern it."""
 
 
-def describe_files(paths: Sequence[RasterPath], options: ValueOptions) -> Collection:
-    """Read the files' metadata and join them.
+def describe_files(
+    paths: Sequence[RasterPath],
+    options: ValueOptions,
+    dates: DateRange | None = None,
+    variables: Sequence[str] | None = None,
+    align: Callable[[Sequence[Layer]], list[Layer]] | None = None,
+) -> Collection:
+    """Read the files' metadata and join them. `align` puts the chosen layers on one grid.
 
     InputError names a file that cannot be read, or two that cannot be joined.
     """
-    layers = _layers(paths)
-    grids.check_same_grid(layers)
+    layers = _layers(paths, may_be_tiles=align is not None)
+    layers = _within(layers, dates) if dates else layers
     layers, touched = apply_options(sensors.with_common_names(layers), options)
+    layers = _named(layers, variables) if variables else layers
+    layers = align(layers) if align else layers
+    grids.check_same_grid(layers)
     arranged = arrange(layers)
     kept_names = {stack.name for stack in arranged.stacks}
     kept = [layer for layer in layers if layer.name in kept_names]
@@ -75,9 +85,27 @@ def describe_files(paths: Sequence[RasterPath], options: ValueOptions) -> Collec
     )
 
 
-def _layers(paths: Sequence[RasterPath]) -> list[Layer]:
+def _within(layers: Sequence[Layer], dates: DateRange) -> list[Layer]:
+    """Layers without a date stay."""
+    middles = {layer: timeline.middle(layer) for layer in layers if layer.dim == "time"}
+    if not middles:
+        raise InputError(f"{layers[0].file.path} and any files beside it have no dates. Leave `dates` out.")
+    if not any(map(dates.holds, middles.values())):
+        raise dates.missed("the files", sorted(middles.values(), key=timeline.moment))
+    return [layer for layer in layers if layer not in middles or dates.holds(middles[layer])]
+
+
+def _named(layers: Sequence[Layer], variables: Sequence[str]) -> list[Layer]:
+    names = {layer.name for layer in layers}
+    for name in variables:
+        if name not in names:
+            raise InputError(f"The files hold no variable {name!r}. {choices(name, sorted(names))}")
+    return [layer for layer in layers if layer.name in variables]
+
+
+def _layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Layer]:
     is_netcdf = {path: _is_netcdf(path) for path in paths}
-    layers = geotiff.geotiff_layers([path for path in paths if not is_netcdf[path]])
+    layers = geotiff.geotiff_layers([path for path in paths if not is_netcdf[path]], may_be_tiles)
     layers += netcdf.netcdf_layers([path for path in paths if is_netcdf[path]])
     if not layers:
         raise InputError(f"{paths[0]} holds no time steps. Choose files with data.")

@@ -42,7 +42,7 @@ def _gdal_settings() -> Any:
     )
 
 
-def geotiff_layers(paths: Sequence[RasterPath]) -> list[Layer]:
+def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Layer]:
     """The files' layers. Names are read together, since what sets one apart depends on the others."""
     if not paths:
         return []
@@ -51,11 +51,27 @@ def geotiff_layers(paths: Sequence[RasterPath]) -> list[Layer]:
     clues = [
         Clues(layer.name, layer.file.path.shown.stem, layer.file.path.shown.parent.name) for layer in found
     ]
+
+    def are_tiles(numbers: Sequence[int]) -> bool:
+        return _lie_side_by_side([found[number].file for number in numbers])
+
     layers = []
-    for layer, spot in zip(found, place(clues), strict=True):
+    for layer, spot in zip(found, place(clues, are_tiles if may_be_tiles else None), strict=True):
         named = calendar_date(spot.when) if isinstance(spot.when, datetime) else spot.when
         layers.append(replace(layer, name=spot.name, when=named if layer.when is None else layer.when))
     return layers
+
+
+def _lie_side_by_side(files: Sequence[RasterFile]) -> bool:
+    """Whether no file holds the middle of another, as tiles do not, and two bands of one scene do."""
+    spans = np.array([[sorted(file.coordinates[dim].values[[0, -1]]) for dim in "yx"] for file in files])
+    systems = np.unique([file.crs.srs if file.crs else "" for file in files], return_inverse=True)[1]
+    for middle, system in zip(spans.mean(axis=2), systems, strict=True):
+        holds = ((spans[..., 0] <= middle) & (middle <= spans[..., 1])).all(axis=1)
+        if np.count_nonzero(holds & (systems == system)) > 1:
+            return False
+    # Maps in one CRS each, such as elevation in degrees and land cover in metres, cannot be compared so.
+    return bool(systems.max() == 0) or all(date_in(str(file.path.shown)) for file in files)
 
 
 def is_plain_image(path: RasterPath) -> bool:

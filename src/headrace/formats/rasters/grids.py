@@ -38,13 +38,30 @@ def check_same_grid(layers: Sequence[Layer]) -> None:
         for dim, size in layer.sizes.items():
             earlier = first_along.setdefault(dim, layer)
             if earlier.sizes[dim] != size:
-                raise _mismatch(earlier.file, layer.file, f"{dim} has {earlier.sizes[dim]} and {size} steps")
+                raise _mismatch(
+                    earlier.file, layer.file, f"{dim} has {earlier.sizes[dim]} and {size} steps", False
+                )
 
 
-def _mismatch(first: RasterFile, other: RasterFile, difference: str) -> InputError:
+def are_on_one_grid(layers: Sequence[Layer]) -> bool:
+    try:
+        check_same_grid(layers)
+    except InputError:
+        return False
+    return True
+
+
+def _mismatch(
+    first: RasterFile, other: RasterFile, difference: str, is_of_the_map: bool = True
+) -> InputError:
     return InputError(
         f"{first.path} and {other.path} are on different grids: {difference}. "
-        "Resample the files onto one grid first, for example with gdalwarp, or read them separately."
+        + (
+            "Put them on one with -s align=nearest, bilinear or average (--align for an import), or read them "
+            "separately."
+            if is_of_the_map
+            else "Read them separately."
+        )
     )
 
 
@@ -62,7 +79,12 @@ def _check_coordinate(name: str, first: RasterFile, other: RasterFile) -> None:
     ours, theirs = first.coordinates[name].values, other.coordinates[name].values
     if ours.ndim and not _same(ours, theirs):
         spans = (f"{values.flat[0]} to {values.flat[-1]}" for values in (ours, theirs))
-        raise _mismatch(first, other, f"{name} runs from {' and from '.join(spans)}")
+        raise _mismatch(
+            first,
+            other,
+            f"{name} runs from {' and from '.join(spans)}",
+            not first.plane.keys().isdisjoint(first.coordinates[name].dims),
+        )
 
 
 def _same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:

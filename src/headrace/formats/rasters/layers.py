@@ -172,6 +172,8 @@ class Layer:
     """Whether the file says that the values are codes, by a palette or by flags."""
     warnings: tuple[str, ...] = ()
     """What every user of this variable should be told."""
+    tiles: tuple["Layer", ...] = ()
+    """Where scenes are aligned: the layers, each on its own grid, for which this one stands."""
 
     @property
     def value_dtype(self) -> np.dtype[Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -62,10 +62,45 @@ def date_in(text: str) -> datetime | None:
     return None
 
 
-def place(bands: Sequence[Clues]) -> list[Place]:
-    """The first reading of the names under which no two bands share a place; failing that, the plainest."""
+def place(bands: Sequence[Clues], are_tiles: Callable[[Sequence[int]], bool] | None = None) -> list[Place]:
+    """The first reading of the names under which no two bands share a place; failing that, the plainest.
+
+    Bands may share a place if `are_tiles` says so of their numbers.
+    """
     readings = [_places(bands, folders, numbers) for folders in (False, True) for numbers in (False, True)]
-    return next((places for places in readings if len(set(places)) == len(places)), readings[0])
+    if are_tiles:
+        readings = [_with_maps_joined(bands, places, are_tiles) for places in readings]
+
+    def is_sound(places: list[Place]) -> bool:
+        return all(len(each) == 1 or (are_tiles and are_tiles(each)) for each in _by_key(enumerate(places)))
+
+    return next(filter(is_sound, readings), readings[0])
+
+
+def _by_key(keyed: Iterable[tuple[int, Hashable]]) -> list[list[int]]:
+    numbers = defaultdict(list)
+    for number, key in keyed:
+        numbers[key].append(number)
+    return list(numbers.values())
+
+
+def _with_maps_joined(
+    bands: Sequence[Clues], places: list[Place], are_tiles: Callable[[Sequence[int]], bool]
+) -> list[Place]:
+    """Undated tiles are named by the words that they share, as `dem_N45E006` and `dem_N45E007` are `dem`."""
+    words = {
+        number: _words(band.stem, numbers=True)
+        for number, (band, spot) in enumerate(zip(bands, places, strict=True))
+        if not (isinstance(spot.when, datetime) or band.description or band_code(band.stem))
+    }
+    plain = {number: tuple(word for word in each if word.isalpha()) for number, each in words.items()}
+    groups = [list(words)] if len(words) > 1 and are_tiles(list(words)) else _by_key(plain.items())
+    joined = list(places)
+    for group in (group for group in groups if len(group) > 1 and are_tiles(group)):
+        shared = [word for word in words[group[0]] if all(word in words[number] for number in group)]
+        for number in group:
+            joined[number] = Place("_".join(shared) or UNNAMED, None)
+    return joined
 
 
 def _places(bands: Sequence[Clues], folders: bool, numbers: bool) -> list[Place]:

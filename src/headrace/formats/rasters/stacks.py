@@ -201,6 +201,9 @@ def _unlike_at_seams(repeats: list[tuple[Layer, Layer]]) -> list[tuple[Layer, La
 
 def _differ(first: Layer, second: Layer, read_first: Read, read_second: Read) -> bool:
     """Files that are packed differently may differ by their rounding."""
+    if first.tiles:
+        pairs = zip(first.tiles, second.tiles, strict=False)
+        return len(first.tiles) != len(second.tiles) or any(_tiles_differ(*pair) for pair in pairs)
     rows, *others = first.sizes.values()
     step = max(_COMPARED_VALUES // math.prod(others), 1)
     rounding = sum(abs(x.packing.scale) / 2 for x in (first, second) if x.packing.rescales)
@@ -211,6 +214,11 @@ def _differ(first: Layer, second: Layer, read_first: Read, read_second: Read) ->
         if not np.allclose(ours, theirs, equal_nan=True, **tolerances):
             return True
     return False
+
+
+def _tiles_differ(first: Layer, second: Layer) -> bool:
+    with first.file.access.opened() as read_first, second.file.access.opened() as read_second:
+        return first.sizes != second.sizes or _differ(first, second, read_first, read_second)
 
 
 def _physical(layer: Layer, read: Read, region: Region) -> Any:
@@ -228,7 +236,7 @@ def _check_alike(layers: Sequence[Layer]) -> None:
                 f"{first.file.path} and {other.file.path} hold {first.name!r} in different forms: "
                 f"{' and '.join(forms)}. Read them separately."
             )
-    with_units = [layer for layer in layers if layer.attrs.get("units")]
+    with_units = [tile for layer in layers for tile in layer.tiles or [layer] if tile.attrs.get("units")]
     for other in with_units:
         ours, theirs = with_units[0].attrs["units"], other.attrs["units"]
         if _one_spelling(ours) != _one_spelling(theirs):

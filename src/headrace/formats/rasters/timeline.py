@@ -22,6 +22,14 @@ def moment(when: Any) -> Moment:
     return when.year, when.month, when.day, when.hour, when.minute, when.second, when.microsecond
 
 
+def middle(layer: Layer) -> Any:
+    """The date by which a layer is chosen. A month's mean may be stamped with the first day of the next."""
+    period = layer.period
+    if not period or period.climatological or not period.start <= layer.when <= period.end:
+        return layer.when
+    return period.start + (period.end - period.start) / 2
+
+
 def check_calendars(layers: Sequence[Layer]) -> None:
     first_paths = {}
     for layer in layers:

@@ -11,23 +11,39 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from headrace.formats.date_range import DateRange
 from headrace.formats.rasters.collection import describe_files
 from headrace.formats.rasters.files import RasterPath, find_paths, local_path
 from headrace.formats.rasters.layers import files_of
 from headrace.formats.rasters.options import ValueOptions
 from headrace.sources.arrays import Contents, held_array
 from headrace.sources.options import RasterOptions
-from headrace.sources.rasters.variables import stack_array
+from headrace.sources.rasters.variables import stack_array, stack_opener
 from headrace.storage.kept import kept_folder
 from headrace.urls import Location
 
+if TYPE_CHECKING:
+    from headrace.sources.rasters.aligned.lattice import Grid
+
 _FILE_NAME = "description.pickle"
-_CODE = ("formats/*.py", "formats/rasters/**/*.py", "sources/rasters/*.py", "storage/native/parts.py")
-_FURTHER_CODE = ("source.py", "sources/arrays.py", "storage/zarr/cf.py", "storage/writing/tiles.py")
+_CODE = (
+    "formats/*.py",
+    "formats/rasters/**/*.py",
+    "sources/rasters/**/*.py",
+    "sources/subsets/*.py",
+    "storage/native/parts.py",
+)
+_FURTHER_CODE = (
+    "source.py",
+    "storage/reader.py",
+    "sources/arrays.py",
+    "storage/zarr/cf.py",
+    "storage/writing/tiles.py",
+)
 """What decides a description, or the classes in which it is kept."""
 
 
@@ -42,21 +58,21 @@ class Description:
     """For each option that was given, the variables that it applies to."""
     companions: tuple[RasterPath, ...]
     """Further files that were read, such as the sources of a VRT."""
+    grid: "Grid | None"
+    """The one onto which the files are put, if they are aligned."""
 
 
-def describe(files: Sequence[Location], options: RasterOptions, cache: Path | None) -> Contents:
-    return kept_description(files, options).contents
-
-
-def kept_description(files: Sequence[Location], options: RasterOptions) -> Description:
+def kept_description(files: Sequence[Location], options: RasterOptions, like: "Grid | None") -> Description:
     """InputError names a file that cannot be read, or two that cannot be joined."""
-    value_options, paths = ValueOptions(**options.model_dump()), find_paths(files)
+    paths = find_paths(files)
     known = [each for path in paths for each in (path, *path.sides)]
-    key: list[Any] = [_code_digest(), options.model_dump(), [_version(path) for path in known]]
+    # Only aligned variables depend on the box, and on the grid of `like` rather than on its name.
+    asked = options.model_dump(mode="json", exclude={"like"} if like or options.align else {"like", "bbox"})
+    key: list[Any] = [_code_digest(), asked, repr(like), [_version(path) for path in known]]
 
     def write(folder: Path) -> None:
         with (folder / _FILE_NAME).open("wb") as file:
-            _Pickler(file, known).dump(_description(paths, value_options))
+            _Pickler(file, known).dump(_description(paths, options, like))
 
     while True:
         try:
@@ -64,21 +80,36 @@ def kept_description(files: Sequence[Location], options: RasterOptions) -> Descr
                 description: Description = _Unpickler(file, known).load()
             now = [local_path(Path(path.location)).stamp for path in description.companions]
         except (OSError, EOFError, pickle.UnpicklingError):
-            return _description(paths, value_options)
+            return _description(paths, options, like)
         if now == [path.stamp for path in description.companions]:
             return description
         key.append(now)
 
 
-def _description(paths: Sequence[RasterPath], options: ValueOptions) -> Description:
-    collection = describe_files(paths, options)
+def _description(paths: Sequence[RasterPath], options: RasterOptions, like: "Grid | None") -> Description:
+    from headrace.sources.rasters.aligned.scenes import Alignment
+    from headrace.sources.rasters.aligned.variables import aligned_openers
+
+    alignment = Alignment(options.align or "nearest", like, options.bbox) if like or options.align else None
+    collection = describe_files(
+        paths,
+        ValueOptions(options.nodata, options.scale, options.offset),
+        DateRange.parse(options.dates) if options.dates else None,
+        options.variables,
+        alignment.place if alignment else None,
+    )
     labels = {name: c for linked in collection.coordinates.values() for name, c in linked.items()}
     arrays = {name: held_array(c.values, c.dims, c.attrs) for name, c in (labels | collection.bounds).items()}
     # The bands of one file may be several variables, and then they share its index.
     find_index: Any = functools.cache(lambda access, array, is_whole: access.blocks(array, is_whole))
-    for stack in collection.stacks:
-        arrays[stack.name] = stack_array(stack, collection.coordinates[stack.name], find_index)
-    files = files_of([layer for stack in collection.stacks for layer in stack.layers])
+    if alignment and alignment.grids:
+        openers = aligned_openers(collection.stacks, alignment, find_index)
+    else:
+        openers = [stack_opener(stack, find_index) for stack in collection.stacks]
+    for stack, opener in zip(collection.stacks, openers, strict=True):
+        arrays[stack.name] = stack_array(stack, collection.coordinates[stack.name], opener)
+    layers = [layer for stack in collection.stacks for layer in stack.layers]
+    files = files_of([tile for layer in layers for tile in layer.tiles or [layer]])
     return Description(
         contents=Contents(arrays, warnings=tuple(collection.warnings)),
         variables=tuple(stack.name for stack in collection.stacks),
@@ -92,6 +123,7 @@ def _description(paths: Sequence[RasterPath], options: ValueOptions) -> Descript
             for each in (path, *path.sides)
             if not path.is_remote
         ),
+        grid=alignment.target if alignment and alignment.grids else None,
     )
 
 

@@ -53,10 +53,10 @@ class Steps:
     def hashes(self) -> Table:
         """The table with hashes in place of the numbers of files and rules, which change when others are added."""
         files = [
-            _hash([array, [(str(path), path.stamp) for path in (access.path, *access.companions)]])
+            short_hash([array, [(str(path), path.stamp) for path in (access.path, *access.companions)]])
             for access, array in zip(self.files, self.arrays, strict=True)
         ]
-        rules = [_hash(repr(stored)) for stored in self.rules]
+        rules = [short_hash(repr(stored)) for stored in self.rules]
         hashes = self.table.copy()
         hashes[:, FILE] = np.array([*files, NONE])[self.table[:, FILE]]
         hashes[:, RULE] = np.array([*rules, NONE])[self.table[:, RULE]]
@@ -71,5 +71,5 @@ class Steps:
         return {"files": names, "steps": self.table.tolist(), "rules": rules, "masks": masks}
 
 
-def _hash(value: Any) -> int:
+def short_hash(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())

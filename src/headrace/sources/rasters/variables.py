@@ -34,8 +34,28 @@ _SCANNED_BYTES = 4 * MiB
 
 
 @dataclass(frozen=True, eq=False)
-class StackOpener(Opener):
+class RasterOpener(Opener):
     layout: Layout
+
+    def warnings(self, findings: Findings) -> list[str]:
+        name, found, count = self.layout.name, findings.get(FOUND, 0), findings.get(VALUES, 0)
+        if any(stored.rules.has_valid_range for stored in self.layout.steps.rules):
+            if not count or found < count:
+                return []
+            return [
+                f"Every value of {name!r} is missing or outside its valid range. If the range is left from other "
+                "units, remove the attributes valid_range, valid_min and valid_max from the files."
+            ]
+        if found <= SUSPICIOUS_ZEROS * count:
+            return []
+        return [
+            f"{found / count:.0%} of {name!r} is 0, and its files declare no nodata value. If 0 means no data, "
+            "give -s nodata=0 to a run on the files, or --nodata 0 to their import."
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class StackOpener(RasterOpener):
     block_map: BlockMap | None
     reason: str
     """Why there is no map of blocks."""
@@ -55,25 +75,8 @@ class StackOpener(Opener):
         common = [layout.shape[1:], str(layout.encoding.gap), str(layout.counted)]
         return ByRow(common, layout.steps.hashes) if layout.is_stacked else None
 
-    def warnings(self, findings: Findings) -> list[str]:
-        name, found, count = self.layout.name, findings.get(FOUND, 0), findings.get(VALUES, 0)
-        if any(stored.rules.has_valid_range for stored in self.layout.steps.rules):
-            if not count or found < count:
-                return []
-            return [
-                f"Every value of {name!r} is missing or outside its valid range. If the range is left from other "
-                "units, remove the attributes valid_range, valid_min and valid_max from the files."
-            ]
-        if found <= SUSPICIOUS_ZEROS * count:
-            return []
-        return [
-            f"{found / count:.0%} of {name!r} is 0, and its files declare no nodata value. If 0 means no data, "
-            "give -s nodata=0 to a run on the files, or --nodata 0 to their import."
-        ]
 
-
-def stack_array(stack: Stack, coordinates: Mapping[str, Coordinate], find_index: FindIndex) -> FileArray:
-    opener = _opener(stack, find_index)
+def stack_array(stack: Stack, coordinates: Mapping[str, Coordinate], opener: RasterOpener) -> FileArray:
     layout, encoding = opener.layout, opener.layout.encoding
     attrs = {**stack.attrs, **encoding.attrs, **links(coordinates)}
     warnings = [*stack.warnings, *([encoding.warning] if encoding.warning else [])]
@@ -83,20 +86,20 @@ def stack_array(stack: Stack, coordinates: Mapping[str, Coordinate], find_index:
     return FileArray(tuple(stack.sizes), layout.shape[own], layout.chunks[own], encoding.dtype, attrs, opener)
 
 
-def _opener(stack: Stack, find_index: FindIndex) -> StackOpener:
+def stack_opener(stack: Stack, find_index: FindIndex) -> StackOpener:
     """Integers get a marker, or become floats, only if a date is absent or a mask or a range hides one of them."""
     steps = Steps.of(stack)
     encoding = Encoding.of(stack, has_gaps=len(stack.layers) < len(stack.steps))
     if not encoding.marks_gaps and any(x.rules.reads_a_mask or x.missing_ranges() for x in steps.rules):
         marking = Encoding.of(stack, has_gaps=True)
-        if _holds_counted(_routed(stack, steps, marking, marking.gap, find_index)):
+        if _holds_counted(routed(stack, steps, marking, marking.gap, find_index)):
             encoding = marking
         else:
             steps = steps.without_missing()
-    return _routed(stack, steps, encoding, _telling_value(stack, encoding), find_index)
+    return routed(stack, steps, encoding, telling_value(stack, encoding), find_index)
 
 
-def _routed(
+def routed(
     stack: Stack, steps: Steps, encoding: Encoding, counted: Number | None, find_index: FindIndex
 ) -> StackOpener:
     sizes = tuple(stack.layers[0].sizes.values())
@@ -109,7 +112,7 @@ def _routed(
     return StackOpener(layout, block_map, reason)
 
 
-def _telling_value(stack: Stack, encoding: Encoding) -> Number | None:
+def telling_value(stack: Stack, encoding: Encoding) -> Number | None:
     """The value that is counted while the variable is read, because much of it calls for a warning."""
     if encoding.marks_gaps and any(layer.rules.has_valid_range for layer in stack.layers):
         return encoding.gap

@@ -1,0 +1,1 @@
+"""Putting rasters that lie on unlike grids on one, as the options `align` and `like` ask."""

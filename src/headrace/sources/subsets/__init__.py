@@ -1,0 +1,1 @@
+"""The part of a source that the options `bbox`, `dates` and `variables` choose."""
