@@ -107,7 +107,7 @@ class Moments(Reduction):
     """A count, a mean and a variance over all batches.
 
     `compute` returns `(count, mean, m2)`, where m2 sums squared distances from the mean. The three broadcast
-    together. Where the count is 0 the others are ignored.
+    together. Where the count is 0 the others are ignored. For a weighted mean, the count is the sum of weights.
 
     Example:
         >>> of_1_and_3, of_5 = (2, 2.0, 2.0), (1, 5.0, 0.0)
@@ -123,7 +123,7 @@ class Moments(Reduction):
         count = count_a + count_b
         with np.errstate(invalid="ignore", over="ignore"):
             # Chan, Golub and LeVeque's update: no cancellation, however far the mean lies from zero.
-            share, gap = count_b / np.maximum(count, 1), mean_b - mean_a
+            share, gap = count_b / np.where(count == 0, 1, count), mean_b - mean_a
             mean, m2 = mean_a + gap * share, m2_a + m2_b + gap * gap * count_a * share
             if not np.isfinite(gap).all():
                 # That update would take infinity from infinity. A weighted sum gives what NumPy's mean does.

@@ -15,7 +15,10 @@ from headrace.cli.flags import Json
 from headrace.errors import InputError, install_command
 from headrace.units import format_bytes
 
-_EXTRAS = {"molecular": ("MDAnalysis", "rdkit"), "geo": ("rioxarray", "netCDF4", "h5py", "tifffile")}
+_EXTRAS = {
+    "molecular": ("MDAnalysis", "rdkit"),
+    "geo": ("rioxarray", "netCDF4", "h5py", "tifffile", "pyogrio", "shapely"),
+}
 _LIBRARIES = ("numpy", "zarr", "numba", "prefect", "distributed")
 
 

@@ -87,8 +87,7 @@ def write_geotiff(
 def _common_grid(source: Source, variables: Sequence[Variable]) -> MapGrid:
     grid, *others = (find_grid(source, variable) for variable in variables)
     for other in others:
-        is_same = np.array_equal(grid.x.edges, other.x.edges) and np.array_equal(grid.y.edges, other.y.edges)
-        if not is_same or grid.crs != other.crs or grid.dims != other.dims:
+        if not grid.lies_as(other) or grid.dims != other.dims:
             raise InputError(
                 f"{grid.name!r} and {other.name!r} are on different grids. Export them apart, with --variables."
             )

@@ -1,5 +1,6 @@
 """A workload's outputs for a region by the plainest route: zarr-python and NumPy, with none of the engine's loading."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from headrace.engine.planning.inputs import Region
 from headrace.engine.planning.passes import Member
 from headrace.outputs import Partial
 from headrace.source import Source, Variable
+from headrace.sources.file_source import ValueReader
+from headrace.storage.opening import open_reader
+from headrace.storage.picked_chunks import PickedChunks
 from headrace.workload import Input
 
 _OUTSIDE = -1
@@ -78,5 +82,8 @@ def _read(variable: Variable, positions: list[NDArray[np.int64]], source: Source
     index = tuple(map(_as_index, positions))
     if variable.opener is None and variable.window is None and Path(variable.location).is_dir():
         return np.asarray(zarr.open_array(variable.location, mode="r").oindex[index], variable.dtype)
+    if isinstance(variable.opener, PickedChunks):  # No source knows such a view.
+        with closing(open_reader(variable)) as reader:
+            return ValueReader(variable, reader).read(index)
     # Remote stores, archives and the field's own files are opened as the run opened them.
     return np.asarray(source.read(variable, index), variable.dtype)

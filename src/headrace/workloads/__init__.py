@@ -23,5 +23,6 @@ BUILT_IN = {
     "bioclim": "headrace.workloads.ecology.bioclim:Bioclim",
     "focal": "headrace.workloads.ecology.focal:Focal",
     "zonal": "headrace.workloads.ecology.zonal:Zonal",
+    "sample": "headrace.workloads.ecology.sample:Sample",
     "predict": "headrace.workloads.models.predict:Predict",
 }

@@ -5,6 +5,7 @@ import xarray as xr
 
 from headrace.sources.opening import open_source
 from headrace.workloads.ecology import zonal
+from headrace.workloads.ecology.places import zone_table
 from headrace.workloads.ecology.places.zonal_counts import count_zones
 from support.rasters import after, close, cube, noise, scene
 
@@ -85,13 +86,13 @@ def test_the_table_is_the_same_in_small_blocks(table, write, monkeypatch, block_
     expected = table(store)
     assert expected.zone.tolist() == [-8, -6, -4, -2, 0] * 6
     assert expected.depth.tolist() == ([0] * 5 + [1] * 5) * 3
-    monkeypatch.setattr(zonal, "_BLOCK_ROWS", block_rows)
+    monkeypatch.setattr(zone_table, "_BLOCK_ROWS", block_rows)
     pd.testing.assert_frame_equal(table(store), expected, rtol=1e-12)
 
 
 def test_no_zone_at_all_gives_an_empty_table_with_its_columns(table, write):
     found = table(write(scene(v=noise((2, 2)), zones=np.full((2, 2), np.nan))))
-    assert (len(found), tuple(found.columns)) == (0, zonal.COLUMNS)
+    assert (len(found), tuple(found.columns)) == (0, zone_table.COLUMNS)
 
 
 @pytest.mark.parametrize("pattern", ["patches", "scattered"])

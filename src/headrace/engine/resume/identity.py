@@ -101,6 +101,11 @@ def parameter_files(workload: Workload) -> list[Path]:
 def _paths_in(value: Any) -> Iterator[Path]:
     if isinstance(value, Path):
         yield value
+        if value.suffix.lower() == ".shp":  # A Shapefile's columns, CRS and encoding lie beside it.
+            sides = (
+                value.with_suffix(case(end)) for end in (".dbf", ".prj", ".cpg") for case in (str, str.upper)
+            )
+            yield from filter(Path.is_file, sides)
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _paths_in(item)

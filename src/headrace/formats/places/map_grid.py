@@ -82,6 +82,10 @@ class MapGrid:
     def is_geographic(self) -> bool:
         return self.crs is not None and bool(self.crs.is_geographic)
 
+    def lies_as(self, other: "MapGrid") -> bool:
+        is_same = np.array_equal(self.x.edges, other.x.edges) and np.array_equal(self.y.edges, other.y.edges)
+        return is_same and bool(self.crs == other.crs)
+
     def needed_crs(self, purpose: str) -> Any:
         if self.crs is None:
             raise InputError(

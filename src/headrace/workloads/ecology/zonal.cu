@@ -5,6 +5,8 @@
 // are too many for that, they are also too many to contend, and it adds to the batch's table directly. The batch is
 // swept twice, the second time for deviations from each zone's mean. blockIdx.y walks the layers.
 
+#include "places/tally.cuh"
+
 #ifndef VALUE
 #define VALUE float
 #endif
@@ -14,35 +16,12 @@
 #ifndef STAGED
 #define STAGED 1
 #endif
+#ifndef BY_AREA
+#define BY_AREA 0
+#endif
 #ifndef RUN
 #define RUN 16
 #endif
-
-#define INFINITE __longlong_as_double(0x7ff0000000000000ll)
-
-// Floats of one sign are ordered as their bits are, negative ones in reverse.
-__device__ inline void lower(double* place, double value) {
-    const long long bits = __double_as_longlong(value);
-    if (bits >= 0) atomicMin((long long*)place, bits);
-    else atomicMax((unsigned long long*)place, (unsigned long long)bits);
-}
-
-// The maximum is negated, so that both extremes start at infinity and only fall.
-struct Tally {
-    double count, sum, squares, low, negated_high;
-
-    __device__ static Tally none() { return {0, 0, 0, INFINITE, INFINITE}; }
-
-    __device__ void add_to(Tally& total) const {
-        if (squares != 0) atomicAdd(&total.squares, squares);
-        if (count == 0) return;
-        atomicAdd(&total.count, count);
-        atomicAdd(&total.sum, sum);
-        // A stale read can only be too high, which costs an atomic and no more.
-        if (low < total.low) lower(&total.low, low);
-        if (negated_high < total.negated_high) lower(&total.negated_high, negated_high);
-    }
-};
 
 // `ids` is sorted and holds `zone`.
 __device__ inline int position(const ZONE* ids, int count, ZONE zone) {
@@ -55,9 +34,9 @@ __device__ inline int position(const ZONE* ids, int count, ZONE zone) {
     return first;
 }
 
-extern "C" __global__ void zonal(const VALUE* __restrict__ values, const ZONE* __restrict__ zones,
-                                 const ZONE* __restrict__ ids, long long id_count, long long layers, long long pixels,
-                                 long long second_sweep, Tally* tallies) {
+extern "C" __global__ void zonal(const VALUE* __restrict__ values, const double* __restrict__ areas,
+                                 const ZONE* __restrict__ zones, const ZONE* __restrict__ ids, long long id_count,
+                                 long long layers, long long pixels, long long second_sweep, Tally* tallies) {
     extern __shared__ Tally staged[];
     const long long first = ((long long)blockIdx.x * blockDim.x + threadIdx.x) * RUN;
     const long long last = min(first + RUN, pixels);
@@ -83,12 +62,7 @@ extern "C" __global__ void zonal(const VALUE* __restrict__ values, const ZONE* _
                 stretch = Tally::none(), current = zone, place = position(ids, id_count, zone);
                 if (second_sweep) mean = totals[place].sum / totals[place].count;
             }
-            if (second_sweep) {
-                stretch.squares += (value - mean) * (value - mean);
-            } else {
-                stretch.count += 1, stretch.sum += value;
-                stretch.low = fmin(stretch.low, value), stretch.negated_high = fmin(stretch.negated_high, -value);
-            }
+            stretch.take(value, BY_AREA ? areas[pixel] : 1.0, second_sweep, mean);
         }
         if (place >= 0) stretch.add_to(table[place]);
 

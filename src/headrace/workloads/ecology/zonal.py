@@ -1,51 +1,82 @@
-"""Statistics of a variable within each zone of another."""
+"""Statistics of a variable within zones, which are a second variable's values or polygons."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from math import prod
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import field_validator
 
 from headrace.errors import InputError
-from headrace.formats.dates import dates_along
+from headrace.formats.places.labels import labels_along
+from headrace.formats.places.map_grid import MapGrid, find_grid, map_dims
+from headrace.formats.places.polygons import explain_no_overlap, read_zones, rings_on
+from headrace.formats.places.vectors import VECTOR_SUFFIXES
 from headrace.kernels import CudaSource, c_type
 from headrace.outputs import ByKey, Extremes, Moments, Partial, Sum
 from headrace.source import Source, Variable
-from headrace.workload import Array, Batch, BlockTable, Columns, Finished, Input, Plan, Workload
-from headrace.workloads.ecology.places.areas import warn_if_not_weighted_by_area
-from headrace.workloads.ecology.places.zonal_counts import count_zones, distinct_zones
-from headrace.workloads.ecology.rasters import MOST_GRID_ROWS, Scaling, check_grid, float_type, pick, unscaled
+from headrace.workload import Array, Batch, BlockTable, Finished, Input, Plan
+from headrace.workloads.ecology.masks import Mask, MaskedWorkload
+from headrace.workloads.ecology.places.areas import CellAreas, cell_areas, warn_if_not_weighted_by_area
+from headrace.workloads.ecology.places.coverage import tally_spans
+from headrace.workloads.ecology.places.outlines import Outlines, make_outlines
+from headrace.workloads.ecology.places.parameters import CrsName, Name
+from headrace.workloads.ecology.places.zonal_counts import ZoneCount, count_zones, distinct_zones
+from headrace.workloads.ecology.places.zone_table import ZoneTable, decoded_ids
+from headrace.workloads.ecology.rasters import (
+    MOST_GRID_ROWS,
+    Scaling,
+    VariableName,
+    check_grid,
+    find_variable,
+    float_type,
+    pick,
+    unscaled,
+)
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
-THREADS, RUN = 256, 16
+SPANS_CUDA = CudaSource(Path(__file__).parent / "places" / "span_tallies.cu")
+THREADS, RUN, SPAN_RUN = 256, 16, 8
 STAGED_ZONES = 512
 EMPTY_TALLY = (0.0, 0.0, 0.0, np.inf, np.inf)
-"""Count, sum, squared deviations, minimum and negated maximum, as `Tally` in zonal.cu lays them out."""
-COLUMNS = ("zone", "count", "sum", "mean", "std", "min", "max")
+"""Count, sum, squared deviations, minimum and negated maximum, as `Tally` in tally.cuh lays them out."""
 MOST_LAYERS = 10_000_000
 """Dates, or whatever else the zones lack. A batch holds all of them."""
-_ID_BYTES, _LAYER_BYTES = 8, 48  # A partial has six numbers for each zone and layer.
-_BLOCK_ROWS = 1 << 16
+_ID_BYTES, _LAYER_BYTES = 8, 48  # A partial has six numbers for each zone and layer, and one more by area.
+_SPAN_GROUP_BYTES = 16 << 20
+_FOR_POLYGONS = ("zone_id", "layer", "crs", "repair")
 
 
-@dataclass(frozen=True)
-class Layers:
+@dataclass(frozen=True, eq=False)
+class Zoning:
+    """What `compute` and `finish` need beside the arrays."""
+
     scaling: Scaling
     labels: Mapping[str, NDArray[Any]]
     """For each dimension that the zones lack, what its positions are called."""
+    mask: Mask | None
+    map_dims: tuple[str, ...] = ()
+    """y and x, where polygons or areas need them."""
+    areas: CellAreas | None = None
+    outlines: Outlines | None = None
+    ids: NDArray[Any] | None = None
+    """Of the polygons."""
 
 
-class Zonal(Workload):
+class Zonal(MaskedWorkload):
     """Count, sum, mean, standard deviation and extremes of a variable within each zone.
 
     Result:
-        A table with a row for each zone, and for each date or band that the variable has.
+        A table with a row for each zone, and for each date or band that the variable has. A polygon weights each
+        pixel by the exact share of it that it covers.
 
     Raises:
-        InputError: The zones are not numbers, or are not on the variable's grid.
+        InputError: The zones are not numbers on the variable's grid, or their polygons are invalid, lack a CRS or
+            have swapped coordinates.
 
     Example:
         >>> result = headrace.run(Zonal(variable="nir", zones="parcels"), "scenes.zarr", "out")
@@ -55,186 +86,293 @@ class Zonal(Workload):
 
     variable: str | None = None
     """The array to summarise. It may be left out where there is only one beside the zones."""
-    zones: str
-    """The variable that holds each pixel's zone. A dimension that it lacks, such as time, gets a column."""
+    zones: VariableName | Path
+    """A file of polygons (GeoPackage, Shapefile, GeoJSON), or the variable that holds each pixel's zone. A dimension
+    that the zones lack, such as time, gets a column."""
+    zone_id: Name | None = None
+    """The polygons' column that names each zone. By default a zone is a feature's number, from 0."""
+    weights: Literal["none", "area"] = "none"
+    """With `area`, each cell counts by its area on the sphere in the mean and the standard deviation."""
+    layer: Name | None = None
+    """The polygons' layer, in a file that has several."""
+    crs: CrsName | None = None
+    """The polygons' CRS, such as EPSG:4326, where their file has none or a wrong one."""
+    repair: bool = False
+    """Repair invalid polygons, such as those that cross themselves, instead of refusing them."""
+
+    @field_validator("zones", mode="wrap")
+    @classmethod
+    def _polygons_are_a_path(cls, zones: Any, validate: Any) -> Any:
+        """The job then notices when the file changes. Anything else stays the name of a variable."""
+        name = fspath(zones) if isinstance(zones, PathLike) else zones
+        if isinstance(name, str) and name.lower().endswith((*VECTOR_SUFFIXES, ".zip")):
+            return validate(name) if name.lower().endswith(".zarr.zip") else Path(name).expanduser()
+        return validate(name)
 
     def plan(self, source: Source) -> Plan:
-        zones = source.variable(self.zones)
-        variable = pick(source, self.variable, lambda _: True, besides=zones.name)
+        if isinstance(self.zones, Path):
+            return self._plan_polygons(source, self.zones)
+        for name in _FOR_POLYGONS:
+            if getattr(self, name):
+                raise InputError(
+                    f"{name} is for a file of polygons, but {self.zones!r} is a variable. Leave it out."
+                )
+        zones = find_variable(source, self.zones)
+        variable = pick(source, self.variable, lambda each: each.name != self.mask, besides=self.zones)
         check_grid(source, variable, zones, broadcast=True)
         if zones.dtype.kind not in "biuf":
             raise InputError(f"The zones {zones.name!r} hold {zones.dtype}. Choose a variable of numbers.")
         split = tuple(dim for dim in variable.dims if dim in zones.dims)
+        grid = find_grid(source, variable) if self.weights == "area" else None
+        if grid and not set(grid.dims) <= set(split):
+            raise InputError(f"weights=area needs zones that have both of {grid.dims}, not {zones.dims}.")
+        plan = self._plan(source, variable, split, grid, {})
+        # Ids travel as stored, where no float can round them, and `finish` decodes the few distinct ones.
+        ids = unscaled(zones, order=split) if zones.dtype == np.float16 else Input(zones, order=split)
+        return replace(
+            plan,
+            inputs={**plan.inputs, "zones": ids},
+            partial_bytes=count_zones(source, zones, _zone_bytes(plan.context)).partial_bytes,
+        )
+
+    def _plan_polygons(self, source: Source, path: Path) -> Plan:
+        def is_map(each: Variable) -> bool:
+            return map_dims(each, source.coordinates(each)) is not None
+
+        variable = pick(source, self.variable, is_map, besides=self.mask)
+        grid = find_grid(source, variable)
+        zones = read_zones(path, **self.model_dump(include=set(_FOR_POLYGONS)), warn=source.warn)
+        outlines = make_outlines(rings_on(zones, grid, source.warn), len(zones.ids), grid)
+        on_map = int(np.count_nonzero(np.diff(outlines.starts)))
+        if not on_map:
+            source.warn(explain_no_overlap(zones, grid))
+        plan = self._plan(
+            source, variable, grid.dims, grid, dict(zip(grid.dims, outlines.extent, strict=True))
+        )
+        height, width = (min(variable.chunks[variable.dims.index(d)], variable.sizes[d]) for d in grid.dims)
+        most_in_a_chunk, zone_bytes = outlines.most_zones_in((height, width)), _zone_bytes(plan.context)
+        return replace(
+            plan,
+            context=replace(plan.context, outlines=outlines, ids=zones.ids),
+            attrs={**plan.attrs, "count": "the sum of the shares of valid pixels that the polygon covers"},
+            core_bytes_per_second=5e8,
+            fixed_scratch_bytes=_SPAN_GROUP_BYTES,
+            partial_bytes=ZoneCount(
+                on_map, most_in_a_chunk, height * width, zone_bytes, may_overlap=True
+            ).partial_bytes,
+        )
+
+    def _plan(
+        self,
+        source: Source,
+        variable: Variable,
+        split: tuple[str, ...],
+        grid: MapGrid | None,
+        select: dict[str, range],
+    ) -> Plan:
+        """All of a plan that does not depend on the kind of zones."""
         layers = prod(size for dim, size in variable.sizes.items() if dim not in split)
         if layers > MOST_LAYERS:
             raise InputError(
-                f"{variable.name!r} has {layers:,} values for each pixel of {zones.name!r}, and the limit is "
-                f"{MOST_LAYERS:,}. Check the shapes {variable.sizes} and {zones.sizes}, or summarise fewer dates."
+                f"{variable.name!r} has {layers:,} values for each pixel of {str(self.zones)!r}, and the limit is "
+                f"{MOST_LAYERS:,}. Check the shape {variable.sizes}, or summarise fewer dates."
             )
-        warn_if_not_weighted_by_area(source, variable)
-        labels = {dim: _labels(source, variable, dim) for dim in variable.dims if dim not in split}
-        # Ids travel as stored, where no float can round them, and `finish` decodes the few distinct ones.
-        ids = unscaled(zones, order=split) if zones.dtype == np.float16 else Input(zones, order=split)
+        areas = cell_areas(grid) if grid and self.weights == "area" else None
+        if areas is None:
+            rows = select[grid.y.dim] if grid else None
+            warn_if_not_weighted_by_area(source, variable, " Give -p weights=area to weight them.", rows)
+        labels = {dim: labels_along(source, variable, dim) for dim in variable.dims if dim not in split}
+        values = unscaled(variable, order=(*labels, *split), select=select)
+        masking = self._masking(source, values)
+        float64_plane = 8 / float_type(variable).itemsize / max(layers, 1)
+        shared_scratch = masking.scratch + (4 * float64_plane if areas else 0)
         return Plan(
-            inputs={"values": unscaled(variable, order=(*labels, *split)), "zones": ids},
+            inputs={"values": values, **masking.inputs},
             split=split,
-            outputs={"zones": ByKey(Moments(), Sum(), Extremes())},
-            constants={"empty": np.array(EMPTY_TALLY)},
-            context=Layers(Scaling.of(variable), labels),
+            outputs={"zones": ByKey(Moments(), Sum(), Extremes(), *([Sum()] if areas else []))},
+            constants={"empty": np.array(EMPTY_TALLY), **masking.constants},
+            context=Zoning(Scaling.of(variable), labels, masking.mask, grid.dims if grid else (), areas),
             attrs={
                 "std": "divisor n",
                 "missing": "NaN is skipped; a zone with no valid value has count 0 and NaN",
                 "units": variable.attrs.get("units"),
             },
-            compute_scratch=8 * 6 / float_type(variable).itemsize / max(layers, 1) + 1,
-            kernel_scratch=3.0,
+            compute_scratch=6 * float64_plane + 1 + shared_scratch,
+            kernel_scratch=3.0 + shared_scratch,
             core_bytes_per_second=1.5e8,
-            partial_bytes=count_zones(source, zones, _ID_BYTES + layers * _LAYER_BYTES).partial_bytes,
             finish_in_slices=True,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        values, zones, ids = _flat(batch)
-        places = np.asarray(np.searchsorted(ids, zones))  # NaN lands past the end
-        tallies = np.empty((len(EMPTY_TALLY), len(ids), len(values)))
-        in_a_zone = places < len(ids)
-        with np.errstate(all="ignore"):
-            for number, layer in enumerate(values):
-                valid = ~np.isnan(layer) & in_a_zone
-                tallies[:, :, number] = _tally(layer[valid].astype(np.float64), places[valid], len(ids))
-            return _partial(np, ids, tallies)
+        return _partial(batch)
 
     def kernel(self, batch: Batch) -> dict[str, Any]:
-        values, zones, ids = _flat(batch)
-        tallies = batch.xp.empty((len(values), len(ids), len(EMPTY_TALLY)))
-        tallies[...] = batch.constants["empty"]
-        staged = len(ids) <= STAGED_ZONES
-        for second_sweep in (0, 1) if tallies.size else ():
-            CUDA.launch(
-                "zonal",
-                (-(-zones.size // (THREADS * RUN)), min(len(values), MOST_GRID_ROWS)),
-                THREADS,
-                (values, zones, ids, len(ids), *values.shape, second_sweep, tallies),
-                tallies[0].nbytes if staged else 0,
-                VALUE=c_type(values.dtype),
-                ZONE=c_type(zones.dtype),
-                STAGED=int(staged),
-                RUN=RUN,
-            )
-        tallies = batch.xp.ascontiguousarray(tallies.transpose(2, 1, 0))
-        return _partial(batch.xp, ids, tallies)
+        return _partial(batch)
 
     def finish(self, merged: Mapping[str, Partial], plan: Plan, source: Source) -> Finished:
-        zones = source.variable(self.zones)
-        stored = merged["zones"][0][:]
-        ids, places = _decoded_ids(stored, zones)
-        table = _Table(merged["zones"][1:], ids, places, plan.context)
-        warnings = []
-        if 0 in zones.packing.missing and 0 in stored:
-            warnings.append(
-                f"{zones.name!r} declares 0 as its missing value, so pixels with 0 belong to no zone."
-            )
+        zoning: Zoning = plan.context
+        stored, warnings = merged["zones"][0][:], self._empty_mask(source, plan)
+        if zoning.ids is not None:
+            ids, places = zoning.ids, np.full(len(zoning.ids), -1)
+            places[stored] = np.arange(len(stored))
+        else:
+            zones = find_variable(source, str(self.zones))
+            ids, places = decoded_ids(stored, zones)
+            if 0 in zones.packing.missing and 0 in stored:
+                warnings.append(
+                    f"{zones.name!r} declares 0 as its missing value, so pixels with 0 belong to no zone."
+                )
+        table = ZoneTable(merged["zones"][1:], ids, places, zoning.scaling, zoning.labels)
         return Finished(BlockTable(table.layer_count * len(ids), table.blocks), {"zones": len(ids)}, warnings)
 
 
-@dataclass(frozen=True)
-class _Table:
-    """The result: a row for each zone of the first layer, then of the second, and so on."""
-
-    arrays: Partial
-    """Each is (stored zones, layers), and may lie on disk."""
-    ids: NDArray[Any]
-    places: NDArray[Any]
-    """Where each of `ids` lies in the arrays."""
-    layers: Layers
-
-    @property
-    def layer_count(self) -> int:
-        return prod(map(len, self.layers.labels.values()))
-
-    def blocks(self) -> Iterator[Columns]:
-        zone_count = max(len(self.ids), 1)
-        step = max(_BLOCK_ROWS // zone_count, 1)
-        for layer in range(0, self.layer_count, step):
-            layers = slice(layer, min(layer + step, self.layer_count))
-            for zone in range(0, zone_count, _BLOCK_ROWS):
-                zones = slice(zone, zone + _BLOCK_ROWS)
-                yield self._keys(layers, zones) | self._statistics(layers, zones)
-
-    def _keys(self, layers: slice, zones: slice) -> dict[str, NDArray[Any]]:
-        labels, ids = self.layers.labels, self.ids[zones]
-        numbers = np.arange(layers.start, layers.stop)
-        positions = np.unravel_index(numbers, [len(each) for each in labels.values()]) if labels else ()
-        columns = {}
-        for dim, along in zip(labels, positions, strict=True):
-            columns[f"{dim}_label" if dim in COLUMNS else dim] = labels[dim][along].repeat(len(ids))
-        return columns | {"zone": np.tile(ids, len(numbers))}
-
-    def _statistics(self, layers: slice, zones: slice) -> dict[str, NDArray[Any]]:
-        places, scaling = self.places[zones], self.layers.scaling
-        first, end = (int(places.min()), int(places.max()) + 1) if len(places) else (0, 0)
-        count, mean, m2, total, low, high = (
-            array[first:end, layers][places - first].T.reshape(-1) for array in self.arrays
-        )
-        with np.errstate(all="ignore"):
-            # Markers of format 1 may hold NaN as the mean of a zone with an infinity. Their sum is right.
-            mean = scaling.apply(np.where(np.isfinite(total), mean, total))
-            total = total * scaling.scale + count * scaling.offset
-            std = np.sqrt(m2 / count) * abs(scaling.scale)
-        low, high = scaling.extremes(low, high)
-        found = {"sum": total, "mean": mean, "std": std, "min": low, "max": high}
-        return {"count": count} | {
-            name: np.where(count > 0, values, np.nan) for name, values in found.items()
-        }
+def _zone_bytes(zoning: Zoning) -> int:
+    """What one zone takes in a partial. By area, a batch has a second table of tallies too."""
+    return _ID_BYTES + prod(map(len, zoning.labels.values())) * _LAYER_BYTES * (2 if zoning.areas else 1)
 
 
-def _labels(source: Source, variable: Variable, dim: str) -> NDArray[Any]:
-    dates = dates_along(source, variable, dim)
-    if dates is not None:
-        return dates.labels()
-    coordinate = source.coordinates(variable).get(dim)
-    return np.arange(variable.sizes[dim]) if coordinate is None else coordinate.values
+def _partial(batch: Batch) -> dict[str, Any]:
+    """The reduction's arrays, each (zones, layers). They reuse the memory of the tallies, which can be large."""
+    xp, values = batch.xp, batch["values"]
+    zoning: Zoning = batch.context
+    if zoning.mask is not None:
+        values = zoning.mask.applied(batch, values)
+    values = values.reshape(-1, prod(side.stop - side.start for side in batch.region.values()))
+    weightings = [None] if zoning.areas is None else [None, xp.asarray(_areas(batch, zoning, zoning.areas))]
+    with np.errstate(all="ignore"):
+        if zoning.outlines is not None:
+            ids, tallies = _tally_polygons(batch, zoning.outlines, values, weightings)
+        else:
+            # On a GPU this waits for the stream, because the number of zones decides the shape of the result.
+            zones = batch["zones"].reshape(-1)
+            ids, tally = distinct_zones(xp, zones), _tally_on_host if xp is np else _tally_on_gpu
+            tallies = [tally(batch, values, areas, zones, ids) for areas in weightings]
+        count, total, _, low, high = tallies[0]
+        xp.negative(high, out=high)
+        for extreme in (low, high):
+            xp.copyto(extreme, np.nan, where=count == 0)
+        kept_count = count.astype(np.int64 if zoning.outlines is None else np.float64)
+        if zoning.areas is None:
+            return {
+                "zones": (
+                    ids,
+                    kept_count,
+                    xp.divide(total, count, out=count),
+                    tallies[0][2],
+                    total,
+                    low,
+                    high,
+                )
+            }
+        area, mean, squares, _, _ = tallies[1]
+        return {"zones": (ids, area, xp.divide(mean, area, out=mean), squares, total, low, high, kept_count)}
 
 
-def _flat(batch: Batch) -> tuple[Array, Array, Array]:
-    """Values as (layers, pixels), the zone of each pixel, and the distinct zones in order.
+def _areas(batch: Batch, zoning: Zoning, areas: CellAreas) -> NDArray[np.float64]:
+    """The area of each of the batch's pixels, flat."""
+    y, x = zoning.map_dims
+    rows, columns = batch.region[y], batch.region[x]
+    top, left = (side.start for side in zoning.outlines.extent) if zoning.outlines else (0, 0)
+    plane = areas.of(
+        slice(rows.start + top, rows.stop + top), slice(columns.start + left, columns.stop + left)
+    )
+    dims, shape = list(batch.region), [side.stop - side.start for side in batch.region.values()]
+    plane = plane if dims.index(y) < dims.index(x) else plane.T
+    others = tuple(axis for axis, dim in enumerate(dims) if dim not in (y, x))
+    return np.broadcast_to(np.expand_dims(plane, others), shape).flatten()
 
-    On a GPU this waits for the stream, because the number of zones decides the shape of the result.
-    """
-    zones = batch["zones"].reshape(-1)
-    return batch["values"].reshape(-1, zones.size), zones, distinct_zones(batch.xp, zones)
+
+def _empty_tallies(batch: Batch, layer_count: int, zone_count: int) -> Array:
+    tallies = batch.xp.empty((layer_count, zone_count, len(EMPTY_TALLY)))
+    tallies[...] = batch.constants["empty"]
+    return tallies
 
 
-def _tally(values: NDArray[Any], places: NDArray[Any], zone_count: int) -> list[NDArray[Any]]:
-    """The numbers of `EMPTY_TALLY` for each zone of one layer."""
-    count, total = np.bincount(places, None, zone_count), np.bincount(places, values, zone_count)
-    squares = np.bincount(places, (values - (total / count)[places]) ** 2, zone_count)
+def _tally_polygons(
+    batch: Batch, outlines: Outlines, values: Array, weightings: list[Any]
+) -> tuple[Array, list[Array]]:
+    """The zones that reach into the batch, and for each weighting their tallies, as (5, zones, layers)."""
+    xp, (rows, columns) = batch.xp, (batch.region[dim] for dim in batch.context.map_dims)
+    zones = outlines.zones_in(rows, columns)
+    tallies = [_empty_tallies(batch, len(values), len(zones)) for _ in weightings]
+    for group in outlines.spans(zones, rows, columns):
+        spans, shares = map(xp.asarray, group)
+        for areas, table in zip(weightings, tallies, strict=True):
+            if xp is np:
+                tally_spans(values, np.empty(0) if areas is None else areas, spans, shares, table)
+                continue
+            for second_sweep in (0, 1):
+                weights = shares if areas is None else areas
+                SPANS_CUDA.launch(
+                    "span_tallies",
+                    (-(-len(spans) // (THREADS * SPAN_RUN)), min(len(values), MOST_GRID_ROWS)),
+                    THREADS,
+                    (
+                        values,
+                        weights,
+                        spans,
+                        shares,
+                        len(spans),
+                        len(zones),
+                        *values.shape,
+                        second_sweep,
+                        table,
+                    ),
+                    VALUE=c_type(values.dtype),
+                    BY_AREA=int(areas is not None),
+                    RUN=SPAN_RUN,
+                )
+    return zones, [xp.ascontiguousarray(table.transpose(2, 1, 0)) for table in tallies]
+
+
+def _tally_on_host(batch: Batch, values: Array, areas: Array | None, zones: Array, ids: Array) -> Array:
+    """The numbers of `EMPTY_TALLY`, as (5, zones, layers)."""
+    all_places = np.asarray(np.searchsorted(ids, zones))  # NaN lands past the end
+    in_a_zone = all_places < len(ids)
+    tallies = np.empty((len(EMPTY_TALLY), len(ids), len(values)))
+    for number, layer in enumerate(values):
+        valid = ~np.isnan(layer) & in_a_zone
+        weights = None if areas is None else areas[valid]
+        tallies[:, :, number] = _tally(layer[valid].astype(np.float64), weights, all_places[valid], len(ids))
+    return tallies
+
+
+def _tally(
+    values: NDArray[Any], weights: NDArray[Any] | None, places: NDArray[Any], zone_count: int
+) -> list[Any]:
+    def summed(terms: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(places, terms if weights is None else terms * weights, zone_count)
+
+    count, total = np.bincount(places, weights, zone_count), summed(values)
+    squares = summed((values - (total / count)[places]) ** 2)
     low, negated_high = np.full((2, zone_count), np.inf)
     np.minimum.at(low, places, values)
     np.minimum.at(negated_high, places, -values)
     return [count, total, squares, low, negated_high]
 
 
-def _partial(xp: Any, ids: Array, tallies: Array) -> dict[str, Any]:
-    """The reduction's arrays, each (zones, layers). They reuse the memory of `tallies`, which can be large."""
-    count, total, squares, low, high = tallies
-    xp.negative(high, out=high)
-    for extreme in (low, high):
-        xp.copyto(extreme, np.nan, where=count == 0)
-    whole_count = count.astype(np.int64)
-    mean = xp.divide(total, count, out=count)
-    return {"zones": (ids, whole_count, mean, squares, total, low, high)}
-
-
-def _decoded_ids(stored: NDArray[Any], zones: Variable) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The ids that are not missing, in order and as integers where they are whole, and the row of each."""
-    packing, stored = zones.packing, stored.astype(zones.dtype)
-    physical = packing.decode(stored, np.float64)
-    ids = (
-        physical if packing.rescales else stored.view(stored.dtype if packing.view is None else packing.view)
-    )
-    rows = np.flatnonzero(~np.isnan(physical))
-    rows = rows[np.argsort(ids[rows])]
-    ids = ids[rows]
-    whole = ids.dtype.kind == "f" and bool(((ids == np.rint(ids)) & (np.abs(physical[rows]) < 2**63)).all())
-    return ids.astype(np.int64) if whole or ids.dtype.kind == "b" else ids, rows
+def _tally_on_gpu(batch: Batch, values: Array, areas: Array | None, zones: Array, ids: Array) -> Array:
+    tallies, staged = _empty_tallies(batch, len(values), len(ids)), len(ids) <= STAGED_ZONES
+    for second_sweep in (0, 1) if tallies.size else ():
+        CUDA.launch(
+            "zonal",
+            (-(-zones.size // (THREADS * RUN)), min(len(values), MOST_GRID_ROWS)),
+            THREADS,
+            (
+                values,
+                values if areas is None else areas,
+                zones,
+                ids,
+                len(ids),
+                *values.shape,
+                second_sweep,
+                tallies,
+            ),
+            tallies[0].nbytes if staged else 0,
+            VALUE=c_type(values.dtype),
+            ZONE=c_type(zones.dtype),
+            STAGED=int(staged),
+            BY_AREA=int(areas is not None),
+            RUN=RUN,
+        )
+    return batch.xp.ascontiguousarray(tallies.transpose(2, 1, 0))

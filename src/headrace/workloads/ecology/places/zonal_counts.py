@@ -24,10 +24,14 @@ class ZoneCount:
     chunk_pixels: int
     zone_bytes: int
     """What one zone takes in a partial."""
+    may_overlap: bool = False
+    """Whether a pixel may be in several zones."""
 
     def partial_bytes(self, pixels: int) -> int:
         chunks = math.ceil(pixels / self.chunk_pixels)
-        return self.zone_bytes * min(pixels, chunks * self.most_in_a_chunk, self.total)
+        return self.zone_bytes * min(
+            self.total if self.may_overlap else pixels, chunks * self.most_in_a_chunk, self.total
+        )
 
 
 def count_zones(source: Source, zones: Variable, zone_bytes: int) -> ZoneCount:

@@ -1,0 +1,216 @@
+"""A file of polygons as zones: checked, joined by their ids, and brought into a map's CRS."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import InputError, require
+from headrace.formats.places.map_grid import MapGrid, parse_crs, transform, transformer
+from headrace.formats.places.placing import TURN_DEGREES, both_extents, check_degrees, pixels_at
+from headrace.formats.places.vectors import Warn, read_features
+
+MOST_VERTICES = 100_000_000
+_WIDE_DEGREES = 20
+_SWAP_ADVICE = "Swap them back, for example with QGIS's 'Swap X and Y coordinates'."
+_ABSENT, _POLYGON, _MULTIPOLYGON = -1, 3, 6
+
+
+@dataclass(frozen=True, eq=False)
+class Zones:
+    path: Path
+    ids: NDArray[Any]
+    """Distinct and in order."""
+    shapes: NDArray[Any]
+    """A valid polygon or multipolygon for each id, or None."""
+    crs: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Rings:
+    """Closed rings in a map's CRS, zone by zone."""
+
+    x: NDArray[np.float64]
+    y: NDArray[np.float64]
+    ring_of_vertex: NDArray[np.int64]
+    zone_of_ring: NDArray[np.int64]
+    is_hole: NDArray[np.bool_]
+
+
+def read_zones(
+    path: Path, *, zone_id: str | None, layer: str | None, crs: str | None, repair: bool, warn: Warn
+) -> Zones:
+    shapely = require("shapely", "geo")
+    features = read_features(path, layer, "Polygon", warn, [] if zone_id is None else [zone_id])
+    shapes = features.shapes
+    if shapes is None or not shapely.get_num_coordinates(shapes).any():
+        raise InputError(f"{path} holds no polygons. Check the file, and the layer.")
+    if shapely.get_num_coordinates(shapes).sum() > MOST_VERTICES:
+        raise InputError(f"{path} has over {MOST_VERTICES:,} vertices, the limit. Split it, or simplify it.")
+    ids = (
+        np.arange(len(shapes)) if zone_id is None else _checked_ids(path, zone_id, features.columns[zone_id])
+    )
+    own_crs = features.crs if crs is None else parse_crs(crs, "the parameter crs")
+    if own_crs is not None and own_crs.is_geographic:
+        check_degrees(path, *shapely.get_coordinates(shapes).T, _SWAP_ADVICE)
+    shapes = _valid(path, _only_polygons(path, shapes, ids), ids, repair, warn)
+    is_empty = shapely.get_num_coordinates(shapes) == 0
+    if is_empty.any():
+        warn(f"{_some(ids, is_empty, path)} no polygon, and so no pixels.")
+    return Zones(path, *_joined(path, ids, np.where(is_empty, None, shapes), warn), own_crs)
+
+
+def _some(ids: NDArray[Any], chosen: NDArray[np.bool_], path: Path) -> str:
+    """The start of a sentence, such as `Zone 3 of a.shp and 2 more have`."""
+    others = int(chosen.sum()) - 1
+    return f"Zone {ids[chosen][:1].tolist()[0]!r} of {path} " + (
+        f"and {others:,} more have" if others else "has"
+    )
+
+
+def _checked_ids(path: Path, column: str, ids: NDArray[Any]) -> NDArray[Any]:
+    is_missing = ids == "" if ids.dtype.kind == "O" else ids != ids
+    if is_missing.any():
+        raise InputError(
+            f"The column {column!r} of {path} is empty for {is_missing.sum():,} features, first for number "
+            f"{is_missing.argmax()}. Fill it in, or choose another zone_id."
+        )
+    is_whole = ids.dtype.kind == "f" and ((ids == np.rint(ids)) & (np.abs(ids) < 2**63)).all()
+    return ids.astype(np.int64) if is_whole or ids.dtype.kind == "i" else ids
+
+
+def _only_polygons(path: Path, shapes: NDArray[Any], ids: NDArray[Any]) -> NDArray[Any]:
+    """Clipping in a GIS leaves collections of polygons and stray lines, and the lines are dropped."""
+    shapely, shapes = require("shapely", "geo"), shapes.copy()
+    is_other = ~np.isin(shapely.get_type_id(shapes), (_ABSENT, _POLYGON, _MULTIPOLYGON))
+    for number in np.flatnonzero(is_other & ~shapely.is_empty(shapes)):
+        if shapely.get_dimensions(shapes[number]) < 2:
+            raise InputError(
+                f"Zone {ids[number : number + 1].tolist()[0]!r} of {path} is a {shapes[number].geom_type}, which "
+                "has no area. Buffer it into a polygon, or use the workload sample for points."
+            )
+        parts = shapely.get_parts(shapely.get_parts(shapes[number]))
+        shapes[number] = shapely.MultiPolygon([part for part in parts if part.geom_type == "Polygon"])
+    return shapes
+
+
+def _valid(path: Path, shapes: NDArray[Any], ids: NDArray[Any], repair: bool, warn: Warn) -> NDArray[Any]:
+    shapely = require("shapely", "geo")
+    is_invalid = ~shapely.is_valid(shapes) & ~shapely.is_missing(shapes)
+    if not is_invalid.any():
+        return shapes
+    fault = f"{_some(ids, is_invalid, path)} an invalid polygon: {shapely.is_valid_reason(shapes[is_invalid][0])}."
+    if not repair:
+        raise InputError(f"{fault} Give -p repair=true, or mend the file, as with QGIS's 'Fix geometries'.")
+    warn(f"{fault} Each was repaired, by joining its parts and taking away its holes.")
+    shapes[is_invalid] = shapely.make_valid(shapes[is_invalid], method="structure", keep_collapsed=False)
+    return shapes
+
+
+def _joined(
+    path: Path, ids: NDArray[Any], shapes: NDArray[Any], warn: Warn
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The distinct ids in order, and the union of each one's features."""
+    order = np.argsort(ids, kind="stable")
+    distinct, firsts, counts = np.unique(ids[order], return_index=True, return_counts=True)
+    joined = shapes[order[firsts]]
+    for zone in np.flatnonzero(counts > 1):
+        members = shapes[order[firsts[zone] : firsts[zone] + counts[zone]]]
+        joined[zone] = require("shapely", "geo").union_all(members)
+    if (counts > 1).any():
+        warn(
+            f"{_some(distinct, counts > 1, path)} several features, which count as one zone. "
+            "To keep them apart, choose a zone_id that differs, or leave it out."
+        )
+    return distinct, joined
+
+
+def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
+    """Only the vertices are projected, as in GeoPandas and QGIS. Polygons far from the map may be left out."""
+    shapely = require("shapely", "geo")
+    _check_crs(zones, grid, warn)
+    is_projected_anew = zones.crs is not None and not zones.crs.equals(grid.crs, ignore_axis_order=True)
+    parts, zone_of_part = shapely.get_parts(zones.shapes, return_index=True)
+    if is_projected_anew and not grid.is_geographic:
+        parts, origins = _near(parts, zones.crs, grid)
+        zone_of_part = zone_of_part[origins]
+    rings, part_of_ring = shapely.get_rings(parts, return_index=True)
+    vertices, ring_of_vertex = shapely.get_coordinates(rings, return_index=True)
+    x, y = transform(zones.crs, grid.crs, *vertices.T) if is_projected_anew else vertices.T
+    zone_of_ring = zone_of_part[part_of_ring]
+    is_lost = ~np.isfinite(x + y)
+    if not is_lost.any() and is_projected_anew and grid.is_geographic:
+        x, is_lost = _unwrapped(x, vertices[:, 0] if zones.crs.is_geographic else None, ring_of_vertex)
+    if is_lost.any():
+        chosen = np.isin(np.arange(len(zones.ids)), zone_of_ring[ring_of_vertex[is_lost]])
+        raise InputError(
+            f"{_some(zones.ids, chosen, zones.path)} no outline in the CRS of {grid.name!r}, as happens around a "
+            "pole or beyond a projection's reach. Check the file's CRS, or clip it to the map."
+        )
+    is_hole = np.diff(part_of_ring, prepend=-1) == 0
+    return Rings(x, y, ring_of_vertex, zone_of_ring, is_hole)
+
+
+def _check_crs(zones: Zones, grid: MapGrid, warn: Warn) -> None:
+    if zones.crs is not None:
+        grid.needed_crs(f"the polygons of {zones.path} cannot be placed on it")
+    elif grid.crs is None:
+        warn(f"Neither {zones.path} nor {grid.name!r} has a CRS, so they are taken to have the same.")
+    else:
+        remedy = "Copy its .prj file beside it, or name" if zones.path.suffix.lower() == ".shp" else "Name"
+        raise InputError(f"{zones.path} has no CRS. {remedy} the CRS, as with -p crs=EPSG:4326.")
+
+
+def _near(parts: NDArray[Any], crs: Any, grid: MapGrid) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The polygons around a projected map, and where each came from.
+
+    A projection tears what lies on the far side of the Earth, and the pieces could land on the map. For the same
+    reason a polygon of a continent's size is cut to the map's surroundings, and gets a vertex every tenth degree.
+    """
+    shapely, (left, right), (bottom, top) = require("shapely", "geo"), grid.x.span, grid.y.span
+    west, south, east, north = transformer(grid.crs, crs).transform_bounds(left, bottom, right, top, 100)
+    if not crs.is_geographic or not np.isfinite([west, south, east, north]).all():
+        return parts, np.arange(len(parts))
+    east += TURN_DEGREES if east < west else 0
+    is_global = max(east - west, 2 * (north - south)) > TURN_DEGREES / 2  # Then its rim may say little of it.
+    west, south, east, north = (
+        (-540, -91, 540, 91) if is_global else (west - 1, south - 1, east + 1, north + 1)
+    )
+    turns = np.array([-TURN_DEGREES, 0, TURN_DEGREES])
+    around = shapely.union_all(shapely.box(west + turns, south, east + turns, north))
+    shapely.prepare(around)
+    near = np.flatnonzero(shapely.intersects(around, parts))
+    parts, bounds = parts[near], shapely.bounds(parts[near])
+    is_wide = (bounds[:, 2:] - bounds[:, :2]).max(axis=1) > _WIDE_DEGREES
+    parts[is_wide] = shapely.segmentize(shapely.intersection(parts[is_wide], around), 0.1)
+    pieces, origins = shapely.get_parts(parts, return_index=True)
+    return pieces, near[origins]
+
+
+def _unwrapped(
+    x: NDArray[Any], longitudes_before: NDArray[Any] | None, ring_of_vertex: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Longitudes without the jump that projecting puts at 180°, and which vertices end a ring around a pole."""
+    if longitudes_before is not None:
+        return x - TURN_DEGREES * np.rint((x - longitudes_before) / TURN_DEGREES), np.zeros(len(x), bool)
+    turns = np.cumsum(np.rint(np.diff(x, prepend=x[:1]) / TURN_DEGREES))
+    turns -= turns[np.searchsorted(ring_of_vertex, ring_of_vertex)]
+    is_last = np.diff(ring_of_vertex, append=-1) != 0
+    return x - TURN_DEGREES * turns, is_last & (turns != 0)
+
+
+def explain_no_overlap(zones: Zones, grid: MapGrid) -> str:
+    """A warning; or InputError, if the polygons would lie on the map with x and y swapped."""
+    shapely = require("shapely", "geo")
+    x, y = shapely.get_coordinates(zones.shapes).T
+    problem = f"No polygon of {zones.path} lies on {grid.name!r}"
+    if not len(x):
+        return f"{problem}."
+    middle = np.mean(grid.x.span), np.mean(grid.y.span)
+    middle_x, middle_y = middle if zones.crs is None else transform(grid.crs, zones.crs, *middle)
+    holds_the_map = shapely.intersects_xy(zones.shapes, middle_y, middle_x).any()
+    if holds_the_map or (pixels_at(grid, zones.crs, y, x)[0] >= 0).any():
+        raise InputError(f"{problem}, but they would with x and y swapped. {_SWAP_ADVICE}")
+    return f"{problem}. {both_extents(grid, zones.crs, x, y)} Check their CRS."
