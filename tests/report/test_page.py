@@ -118,6 +118,8 @@ def test_users_text_stays_text_in_the_results_of_a_run(tmp_path, look):
     assert seen.page.locator("main img, main b").count() == 0
     seen.page.select_option("#results select", label="negated")
     assert seen.traces("map")[0]["z"][0][0] == -1
+    assert seen.text("#results dd").split("\n")[:3] == ["none", "100.0% (36 of 36)", "-1 to 0"]
+    assert seen.page.locator("#results .histogram i").count() == 2
 
 
 @pytest.mark.parametrize("step", [1, -1])

@@ -128,3 +128,25 @@ def test_a_moved_folder_with_a_damaged_result_still_gets_its_page(ran, tmp_path,
     if damage:
         (moved / "stats.parquet").write_bytes(damage)
     assert note in write_report(moved).read_text()
+
+
+def test_a_maps_facts_count_the_pixels_that_thinning_skips(tmp_path):
+    values = np.random.default_rng(0).random((900, 410), "f4")
+    values[:300], values[301, 1], values[302, 1], values[304, 3] = np.nan, -5, 7, np.inf
+    wkt = 'PROJCRS["WGS 84 / UTM zone 33N",BASEGEOGCRS["WGS 84",ID["EPSG",4326]],ID["EPSG",32633]]'
+    arrays = {"v": (("y", "x"), values, {"grid_mapping": "crs"}), "n": (("y", "x"), 2 * np.isnan(values))}
+    path = saved(tmp_path, xr.Dataset(arrays, {"crs": ((), 0, {"crs_wkt": wkt})}), y=250, x=101)
+    layer, classes = map_preview(path, ["v", "n"], AMPLE).chart["layers"]
+    assert layer["facts"] == {
+        "CRS": "WGS 84 / UTM zone 33N (EPSG:32633)",
+        "Valid pixels": "66.7% (245,999 of 369,000)",
+        "Range": "-5 to 7",
+    }
+    np.testing.assert_array_equal(picture(layer), values[::3, ::2])
+    assert (
+        layer["histogram"]["counts"]
+        == np.histogram(values[300::3, ::2].astype(float), 40, (-5, 7))[0].tolist()
+    )
+    assert (classes["facts"]["CRS"], classes["histogram"]["counts"]) == ("none", [41_000, 0, 20_500])
+    (central,) = map_preview(path, ["v"], Allowance(200 * KiB, 64, 8)).chart["layers"]
+    assert central["facts"]["Range"].endswith("in the part shown")

@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.places.map_grid import AXIS_NAMES
 from headrace.report.blocks import Panel, packed
 from headrace.report.folder import Json
+from headrace.report.map_facts import Census, histogram, map_facts
 from headrace.source import Source, Variable
 from headrace.sources.opening import open_source
-from headrace.units import format_bytes
+from headrace.units import MiB, format_bytes
 
 _SIDE_PIXELS = 400
 _LINE_POINTS = 4000
 _THREADS = 4
-_AXIS_NAMES = {
-    "Y": ("y", "lat", "latitude", "rlat", "northing", "row"),
-    "X": ("x", "lon", "long", "longitude", "rlon", "easting", "col", "column"),
-}
+_BLOCK_BYTES = 4 * MiB
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def _affordable(planes: Iterator[Plane], allowance: Allowance) -> Iterator[Plane
 
 def _axis_of(source: Source, dim: str) -> str:
     """`X` or `Y` for a dimension of a map, by its name or else its CF attribute."""
-    named = [axis for axis, names in _AXIS_NAMES.items() if dim.lower() in names]
+    named = [axis for axis, names in AXIS_NAMES.items() if dim.lower() in names]
     return named[0] if named else str(source.variable(dim).attrs.get("axis", "")) if dim in source else ""
 
 
@@ -132,33 +131,52 @@ def _window(variable: Variable, dims: tuple[str, ...], chunks: int) -> dict[str,
     return window
 
 
-def _values(source: Source, plane: Plane) -> NDArray[Any]:
-    variable, (first, *_) = plane.variable, plane.shown
-    length = variable.chunks[variable.dims.index(first)]
-    strips = [list(own) for _, own in itertools.groupby(plane.shown[first], lambda place: place // length)]
+def _values(source: Source, plane: Plane) -> tuple[NDArray[Any], Census]:
+    """The values that are drawn, and a census of all in the plane. Each thread holds a few chunks at a time."""
+    variable, cuts = plane.variable, []
+    for dim, shown in plane.shown.items():
+        length = variable.chunks[variable.dims.index(dim)]
+        if len(cuts) == len(plane.shown) - 1:
+            length *= max(_BLOCK_BYTES // _chunk_bytes(variable), 1)
+        cuts.append([slice(n, min(n + length, shown.stop)) for n in range(shown.start, shown.stop, length)])
+    stored_order = [dim for dim in variable.dims if dim in plane.shown]
+    drawn = np.empty([len(shown) for shown in plane.shown.values()])
 
-    def read(strip: list[int]) -> NDArray[Any]:
-        wanted = plane.shown | {first: range(strip[0], strip[-1] + 1, plane.shown[first].step)}
-        cuts = plane.fixed | {dim: slice(own.start, own.stop, own.step) for dim, own in wanted.items()}
-        values = source.read(variable, tuple(cuts[dim] for dim in variable.dims))
-        return values if next(dim for dim in variable.dims if dim in wanted) == first else values.T
+    def read(block: tuple[slice, ...]) -> Census:
+        index = plane.fixed | dict(zip(plane.shown, block, strict=True))
+        stored = source.read(variable, tuple(index[dim] for dim in variable.dims))
+        values = variable.packing.decode(stored, np.promote_types(variable.decoded_dtype, np.float32))
+        values = values if stored_order == list(plane.shown) else values.T
+        taken, placed = [], []
+        for side, shown in zip(block, plane.shown.values(), strict=True):
+            first, end = (len(range(shown.start, edge, shown.step)) for edge in (side.start, side.stop))
+            taken.append(slice(shown.start + first * shown.step - side.start, None, shown.step))
+            placed.append(slice(first, end))
+        drawn[tuple(placed)] = values[tuple(taken)]
+        return Census.of(values)
 
+    blocks = list(itertools.product(*cuts))
     with ThreadPoolExecutor(_THREADS) as pool:
-        stored = np.concatenate(list(pool.map(read, strips) if strips[1:] else map(read, strips)))
-    return variable.packing.decode(stored, np.float64)
+        return drawn, Census.joined(pool.map(read, blocks) if blocks[1:] else map(read, blocks))
 
 
 def _layer(source: Source, plane: Plane) -> Json:
     variable = plane.variable
     where = [f"{dim} {_label(source, dim, place)}" for dim, place in plane.fixed.items()]
     axes = [_axis(source, dim, places) for dim, places in plane.shown.items()]
-    return {
+    values, census = _values(source, plane)
+    layer = {
         "name": ", ".join([variable.name, *where]),
         "title": _title(str(variable.attrs.get("long_name", variable.name)), variable),
-        "values": packed(_values(source, plane), "<f4"),
+        "values": packed(values, "<f4"),
         "x": axes[-1],
         "y": axes[0] if axes[1:] else None,
     }
+    if not axes[1:]:
+        return layer
+    is_whole = census.pixels == math.prod(variable.sizes[dim] for dim in plane.shown)
+    facts = map_facts(source, variable, census, is_whole=is_whole)
+    return layer | {"facts": facts, "histogram": histogram(values, census)}
 
 
 def _title(name: str, variable: Variable) -> str:

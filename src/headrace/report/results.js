@@ -74,6 +74,28 @@ function drawMap(chart, layer, x, y, values) {
   return plot(chart, [trace], { ...layout, annotations: emptiness(values) }, size);
 }
 
+/** The layer's facts and histogram, below its map, in place of the last layer's. */
+function describeMap(chart, { facts = {}, histogram }) {
+  chart.querySelector("dl")?.remove();
+  const list = add(chart, "dl");
+  for (const [name, text] of Object.entries(facts)) {
+    add(list, "dt", { textContent: name });
+    add(list, "dd", { textContent: text });
+  }
+  if (!histogram) return;
+  const { counts, labels, ends } = histogram;
+  const [most, total] = [Math.max(...counts), counts.reduce((sum, count) => sum + count)];
+  add(list, "dt", { textContent: "Histogram" });
+  const cell = add(list, "dd");
+  const bars = add(cell, "div", { className: "histogram", role: "img", ariaLabel: `From ${ends.join(" to ")}` });
+  for (const [bin, count] of counts.entries()) {
+    const bar = add(bars, "i", { title: `${labels[bin]}: ${figures((100 * count) / total)}%` });
+    bar.style.backgroundSize = `100% ${count ? `max(${(100 * count) / most}%, 1px)` : 0}`;
+  }
+  const scale = add(cell, "div", { className: "ends" });
+  for (const end of ends) add(scale, "span", { textContent: end });
+}
+
 drawers.line = (chart, { x, y, x_title, y_title, bands }) =>
   drawLine(chart, unpack(x), unpack(y), x_title, y_title, bands);
 
@@ -82,7 +104,10 @@ drawers.map = (chart, { layers }) => {
   return offer(chart, "Layer", column(layers, "name"), (choice) => {
     const layer = layers[choice];
     const [x, values] = [unpack(layer.x.values), unpack(layer.values, Float32Array)];
-    if (!layer.y) return drawLine(chart, x, values, layer.x.title, layer.title);
-    return drawMap(chart, layer, x, unpack(layer.y.values), values);
+    const drawn = layer.y
+      ? drawMap(chart, layer, x, unpack(layer.y.values), values)
+      : drawLine(chart, x, values, layer.x.title, layer.title);
+    describeMap(chart, layer);
+    return drawn;
   });
 };
