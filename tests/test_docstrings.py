@@ -83,6 +83,10 @@ def stores(tmp_path_factory):
     parcels = dims[1:], np.arange(42).reshape(6, 7) // 14
     datasets = {
         "dem.zarr": scene(dem=values[0]),
+        "elevation.zarr": xr.Dataset(
+            {"elevation": (("lat", "lon"), values[0])},
+            {"lat": 47.0 + np.arange(6), "lon": 3.0 + np.arange(7)},
+        ),
         "scenes.zarr": xr.Dataset(
             {"red": (dims, values), "nir": (dims, 2 * values), "parcels": parcels}, months
         ),

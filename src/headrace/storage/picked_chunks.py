@@ -5,13 +5,14 @@ the whole map. The view lists its chunks along a new first dimension, so the eng
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.source import Variable
+from headrace.source import Variable, Window
 from headrace.storage.objects.locations import child, open_objects
 from headrace.storage.opening import open_reader
 from headrace.storage.reader import Bytes, ChunkReader, Decoded, Fetched, Findings, Opener, Reading, Table
@@ -22,18 +23,22 @@ from headrace.workload import Array
 def picked_chunks(variable: Variable, dims: tuple[str, ...], places: Table, new_dim: str) -> Variable:
     """The view is one chunk long on `dims`. Position i of `new_dim` is the chunk at `places[i]` along them.
 
-    Beyond the variable's edge, a chunk may hold anything.
+    The places are those of `variable.whole`. Beyond its edge, a chunk may hold anything.
     """
-    opener = PickedChunks(variable, tuple(map(variable.dims.index, dims)), places)
-    shape = [
-        c if dim in dims else n
-        for dim, n, c in zip(variable.dims, variable.shape, variable.chunks, strict=True)
-    ]
+    axes = tuple(map(variable.dims.index, dims))
+    opener = PickedChunks(variable.whole, axes, places)
+
+    def viewed(along_axes: Sequence[Any], of_length: Callable[[int], Any]) -> tuple[Any, ...]:
+        own = [of_length(variable.chunks[n]) if n in axes else each for n, each in enumerate(along_axes)]
+        return of_length(len(places)), *own
+
+    window = variable.window
     return replace(
         variable,
         name=f"{variable.name} (chosen chunks)",
         location=child(variable.location, f"chunks {opener.places_digest}"),
-        shape=(len(places), *shape),
+        shape=viewed(variable.shape, int),
+        window=window and Window(viewed(window.stored_shape, int), viewed(window.positions, range)),
         chunks=(1, *variable.chunks),
         dims=(new_dim, *variable.dims),
         opener=opener,

@@ -17,6 +17,7 @@ from headrace.source import Source, Variable
 from headrace.sources.file_source import ValueReader
 from headrace.storage.opening import open_reader
 from headrace.storage.picked_chunks import PickedChunks
+from headrace.storage.selection import stored_index
 from headrace.workload import Input
 
 _OUTSIDE = -1
@@ -83,7 +84,7 @@ def _read(variable: Variable, positions: list[NDArray[np.int64]], source: Source
     if variable.opener is None and variable.window is None and Path(variable.location).is_dir():
         return np.asarray(zarr.open_array(variable.location, mode="r").oindex[index], variable.dtype)
     if isinstance(variable.opener, PickedChunks):  # No source knows such a view.
-        with closing(open_reader(variable)) as reader:
-            return ValueReader(variable, reader).read(index)
+        with closing(open_reader(variable.whole)) as reader:
+            return ValueReader(variable.whole, reader).read(stored_index(variable, index))
     # Remote stores, archives and the field's own files are opened as the run opened them.
     return np.asarray(source.read(variable, index), variable.dtype)

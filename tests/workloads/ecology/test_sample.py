@@ -15,7 +15,10 @@ shapely, pyproj = pytest.importorskip("shapely"), pytest.importorskip("pyproj")
 pytest.importorskip("pyogrio")
 
 CLEAN = "site,lon,lat\nMühle,6.5,49.25\n007,-3.75,-12.5\n"
-GBIF = 'gbifID\tsite\tdecimalLatitude\tdecimalLongitude\tnote\n1\tMühle\t49.25\t6.5\t"near\n2\t007\t-12.5\t-3.75\t2" long\n'
+GBIF = (
+    "gbifID\tsite\tdecimalLatitude\tdecimalLongitude\tnote\n"
+    '1\tMühle\t49.25\t6.5\t"near\n2\t007\t-12.5\t-3.75\t2" long\n'
+)
 
 
 def points_in(path, content=None, **options):
@@ -173,3 +176,17 @@ def test_points_off_the_map_are_explained(run, write, refusal, tmp_path):
     assert "'v' has no CRS" in refusal("sample", write(on_utm(None, v=noise((2, 2)))), points=swapped)
     bare = write_features(tmp_path / "a.shp", [shapely.Point(6, 49)], None)
     assert "a.shp has no CRS" in refusal("sample", store, points=bare)
+
+
+def test_a_box_and_dates_move_no_value_of_sample_or_zonal(write, tmp_path):
+    values = noise((5, 20, 20))
+    store = write(on_utm("EPSG:4326", 1, 0, 50, v=values), time=2, y=4, x=4)
+    zones = write_features(tmp_path / "a.gpkg", [shapely.box(8, 38, 10, 41)], "EPSG:4326")
+    params = {"points": saved(tmp_path, "lon,lat\n12.5,36.5\n7.5,42.5\n1,49\n"), "zones": zones}
+    source = {"bbox": [7, 35, 14, 43], "dates": "2020-01-02/2020-01-04"}
+    result = headrace.run(
+        ["sample", "zonal"], store, tmp_path / "out", params=params, source=source, device="cpu"
+    )
+    close(result.table("sample")["v"], [*values[1:4, 13, 12], *values[1:4, 7, 7], *[np.nan] * 3])
+    close(result.table("zonal")["mean"], values[1:4, 9:12, 8:10].mean(axis=(1, 2)))
+    assert headrace.verify(tmp_path / "out").ok

@@ -4,7 +4,6 @@ import pytest
 import xarray as xr
 
 from headrace.sources.opening import open_source
-from headrace.workloads.ecology import zonal
 from headrace.workloads.ecology.places import zone_table
 from headrace.workloads.ecology.places.zonal_counts import count_zones
 from support.rasters import after, close, cube, noise, scene

@@ -57,6 +57,9 @@ class _Map:
         stand_in = self.rows.argmax()
         rows = np.where(rows < 0, max(self.rows[stand_in], 0), rows)
         columns = np.where(columns < 0, max(self.columns[stand_in], 0), columns)
+        if window := self.variable.window:
+            y, x = map(self.variable.dims.index, self.grid.dims)
+            rows, columns = window.stored(y, rows), window.stored(x, columns)
         height, width = self.chunk_shape
         return np.stack([rows // height, columns // width], axis=1), rows % height * width + columns % width
 
