@@ -127,8 +127,7 @@ class Subset(Group):
         nodes = {name: node for name in self._neighbours(group) if (node := whole._optional_array(name))}
         in_space = in_time = False
         seen: set[tuple[str, int]] = set()
-        # Arrays with most dimensions come first, since they are the ones that name a grid mapping.
-        for name, node in sorted(nodes.items(), key=lambda item: -item[1].rank):
+        for name, node in sorted(nodes.items(), key=lambda item: _placing(item[1]), reverse=True):
             sides = set(zip(node.dims, node.document.get("shape", ()), strict=False))
             if sides <= seen:
                 continue
@@ -167,6 +166,11 @@ class Subset(Group):
                 f"{self.location} has no coordinate with dates. Give it one, with units such as 'days since "
                 "2020-01-01', or leave `dates` out."
             )
+
+
+def _placing(node: Node) -> tuple[bool, bool, int]:
+    """Of the arrays on one map, the one that says most about its place speaks for all."""
+    return bool(cf.grid_mapping_names(node.attrs)), bool(cf.coordinate_names(node.attrs)), node.rank
 
 
 def _cut(coordinate: Coordinate, positions: Mapping[str, Any]) -> Coordinate:

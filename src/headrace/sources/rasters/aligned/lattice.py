@@ -76,16 +76,23 @@ class Grid:
             return self.crs == other.crs
         return bool(parse_crs(self.crs).equals(parse_crs(other.crs), ignore_axis_order=True))
 
-    def extent_in(self, other: "Grid") -> tuple[Sequence[float], Sequence[float]]:
-        """Its ends along y and x in the other's CRS. They are infinite where that cannot show them."""
+    def extent_in(self, other: "Grid") -> tuple[Sequence[float], Sequence[float]] | None:
+        """Its ends along y and x in the other's CRS; None if that can show no part of it."""
         if self.shares_crs(other):
             return self.y.ends, self.x.ends
         (south, north), (west, east) = sorted(self.y.ends), sorted(self.x.ends)
-        bounds = transformer(self.crs, other.crs).transform_bounds(west, south, east, north, densify_pts=64)
-        if not all(map(math.isfinite, bounds)):
-            return (-math.inf, math.inf), (-math.inf, math.inf)
-        west, south, east, north = bounds
-        return (south, north), (west, east + 360 * (east < west))
+        change = transformer(self.crs, other.crs)
+        # The outline knows of poles and the antimeridian. But a projection may fail on it, and hold only inside.
+        outline = np.array(change.transform_bounds(west, south, east, north, densify_pts=64))
+        xs, ys = change.transform(*np.meshgrid(np.linspace(west, east, 33), np.linspace(south, north, 33)))
+        is_shown = np.isfinite(xs) & np.isfinite(ys)
+        xs, ys = xs[is_shown], ys[is_shown]
+        if np.isfinite(outline).all():
+            if other.is_in_degrees:
+                outline[2] += 360 * (outline[2] < outline[0])
+                xs -= 360 * np.round((xs - outline[::2].mean()) / 360)
+            xs, ys = np.r_[xs, outline[::2]], np.r_[ys, outline[1::2]]
+        return ((float(ys.min()), float(ys.max())), (float(xs.min()), float(xs.max()))) if len(xs) else None
 
     def within(self, box: Box) -> "Grid":
         """Columns that run over the grid's end are all kept, and cut later."""
