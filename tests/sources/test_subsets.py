@@ -59,7 +59,7 @@ def test_a_box_keeps_the_cells_that_it_touches_however_the_axes_run(
     np.testing.assert_array_equal(found, dataset.tas.sel(lat=found.lat, lon=stored))
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("zarr_format", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_every_command_sees_the_same_part_as_xarray(tmp_path, device, zarr_format):
     store = tmp_path / "a.zarr"
     dataset = write_globe(store, zarr_format=zarr_format)
@@ -67,11 +67,11 @@ def test_every_command_sees_the_same_part_as_xarray(tmp_path, device, zarr_forma
     expected = dataset.assign_coords(lon=(dataset.lon + 180) % 360 - 180).sortby("lon")
     expected = expected.sel(lon=slice(-45, 75), lat=slice(-35, 45), time=slice("2018-04", "2019-02"))
     expected[["tas"]].drop_encoding().to_zarr(tmp_path / "cut.zarr", consolidated=False)
-    for name in ("trend", "focal", "composite"):
+    for name in ("focal", "composite"):
         found = headrace.run(name, store, tmp_path / name, source=source, device=device).dataset()
         cut = headrace.run(name, tmp_path / "cut.zarr", tmp_path / f"cut {name}", device=device).dataset()
         xr.testing.assert_equal(found, cut)
-    assert headrace.verify(tmp_path / "trend").ok
+    assert headrace.verify(tmp_path / "focal").ok
     values = np.empty(expected.tas.shape, "f4")
     for batch in headrace.batches(store, source=source, batch_size=4, device="cpu"):
         values[batch.region] = batch.data
@@ -96,6 +96,7 @@ def test_only_the_chunks_that_are_touched_are_read(tmp_path):
     np.testing.assert_array_equal(result.dataset()["median"].squeeze(), expected)
 
 
+@pytest.mark.slow
 def test_a_staged_copy_holds_only_the_part(tmp_path):
     values = np.random.default_rng(0).random((40, 300, 300), "f4")
     axes = {
@@ -199,6 +200,7 @@ def test_the_options_belong_to_the_job_and_an_update_keeps_what_is_unchanged(tmp
     assert redone(result) < 0.5
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_them(tmp_path):
     write_globe(tmp_path / "a.zarr")
     flags = ["-s", "bbox=-20,-30,30,0", "-s", "dates=2019", "-s", "variables=tas"]

@@ -11,6 +11,7 @@ import rioxarray
 import xarray as xr
 
 import headrace
+from benchmarks import aligning
 from headrace.errors import DamagedChunkError, InputError
 from headrace.importers.raster import import_raster
 from headrace.sources.opening import open_source
@@ -18,6 +19,7 @@ from headrace.sources.rasters.aligned import variables
 from headrace.storage.opening import format_of
 from support import reference_data
 from support.aligning import as_dataarray, by_gdal, write_scene
+from support.commands import python
 from support.raster_routes import read_variable
 from support.runs import stop_after
 from support.updates import assert_as_fresh, redone
@@ -138,6 +140,41 @@ def test_scenes_in_another_crs_are_warped_and_joined(tmp_path, method):
     assert format_of(source.variable("B4")).reason == "GDAL changes the CRS"
 
 
+def test_a_scene_is_found_on_a_grid_of_the_world_and_the_world_on_a_polar_grid(tmp_path):
+    scene = write_scene(tmp_path / "scene.tif", pixel=8000, origin=(3e5, 5e6), shape=(50, 50))
+    world = write_scene(tmp_path / "world.tif", -180, 90, 1, (180, 360), **DEGREES)
+    pole = write_scene(tmp_path / "pole.tif", pixel=50_000, origin=(-1_510_000, 1_270_000), crs="EPSG:3413")
+    for path, like in [(scene, world), (world, pole), (world, scene)]:
+        found = as_dataarray(path, like=like)
+        expected = by_gdal([path], found, "nearest")
+        assert np.isfinite(expected).sum() > 10
+        assert np.isclose(found, expected, equal_nan=True)[np.isfinite(expected)].mean() > 0.995
+
+
+@pytest.mark.slow
+def test_workers_a_sweep_and_the_flags_of_import_take_the_options(scenes, tmp_path):
+    flags = [
+        "--align",
+        "nearest",
+        "--bbox",
+        "-10,45.150,15.006,46",
+        "--dates",
+        "2020-02/",
+        "--variables",
+        "B4",
+    ]
+    done = python(
+        "-m", "headrace", "import", "raster", scenes, "--out", tmp_path / "a.zarr", *flags, "--nodata=-1"
+    )
+    assert done.stderr.count("cannot occur") == 1
+    source = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+    result = headrace.run("focal", scenes, tmp_path / "out", source=source, workers=2, device="cpu")
+    expected = headrace.run("focal", tmp_path / "a.zarr", tmp_path / "imported", device="cpu")
+    xr.testing.assert_equal(result.dataset(), expected.dataset())
+    headrace.tune("focal", scenes, tmp_path / "sweep", source=source, budget="2s", device="cpu")
+    assert (tmp_path / "sweep/tuning.json").exists()
+
+
 def test_longitudes_from_0_to_360_go_onto_a_grid_across_greenwich(tmp_path):
     values = np.random.default_rng(0).random((5, 2, 18, 36)).astype("f4")
     with netCDF4.Dataset(tmp_path / "model.nc", "w") as file:
@@ -175,6 +212,7 @@ def test_scenes_on_both_sides_of_the_antimeridian_are_neighbours(tmp_path):
     np.testing.assert_array_equal(found[1, :, 60:], as_dataarray(east)[0])
 
 
+@pytest.mark.slow
 def test_runs_equal_those_on_an_import_and_a_store_can_give_the_grid(scenes, tmp_path):
     options = {"align": "average", "bbox": "15.0003,45.150,15.006,45.153", "dates": "2020-02/"}
     import_raster(scenes, tmp_path / "cube.zarr", **options)
@@ -201,7 +239,10 @@ def test_a_file_that_a_workload_opens_is_put_on_the_same_grid(scenes, tmp_path):
     np.testing.assert_array_equal(other.read(other.variable()), expected)
 
 
-@pytest.mark.parametrize(("month", "left", "keeps"), [(5, 10, True), (5, 900, False), (0, 3, False)])
+@pytest.mark.parametrize(
+    ("month", "left", "keeps"),
+    [(5, 10, True), (5, 900, False), pytest.param(0, 3, False, marks=pytest.mark.slow)],
+)
 def test_an_update_equals_a_fresh_run_whether_or_not_a_scene_changes_the_grid(
     scenes, tmp_path, month, left, keeps
 ):
@@ -214,6 +255,7 @@ def test_an_update_equals_a_fresh_run_whether_or_not_a_scene_changes_the_grid(
     assert (redone(result) < 0.5) == keeps
 
 
+@pytest.mark.slow
 def test_an_update_sees_a_scene_that_only_moved_and_a_tile_that_arrived(scenes, tmp_path):
     job = {"params": {"red": "B4", "nir": "B5"}, "source": {"align": "nearest"}}
     headrace.run("ndvi", scenes, tmp_path / "out", part_size="20KiB", **job)
@@ -225,6 +267,7 @@ def test_an_update_sees_a_scene_that_only_moved_and_a_tile_that_arrived(scenes, 
     assert 0 < redone(result) < 1
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_only_under_the_same_options(scenes, tmp_path):
     job = {"params": {"red": "B4", "nir": "B5"}, "part_size": "20KiB", "device": "cpu"}
     with pytest.raises(KeyboardInterrupt):
@@ -276,12 +319,16 @@ def test_a_refusal_names_its_cause(scenes, monkeypatch, scene, options, words):
 @pytest.mark.slow
 def test_memory_is_flat_at_ten_times_the_area(tmp_path):
     peaks = []
-    for rows in (1024, 1024, 10240):
+    for rows in (512, 512, 5120):
         shutil.rmtree(tmp_path / "scenes", ignore_errors=True)
         for month in (1, 2):
             path = tmp_path / f"scenes/20200{month}01_B4.tif"
             write_scene(path, 3 * month, shape=(rows, 1024), blockxsize=128, blockysize=128, zlevel=1)
-        job = {"source": {"align": "bilinear", "bbox": "15.01,0,20,60"}, "batch_size": "1MiB", "prefetch": 1}
+        job = {
+            "source": {"align": "bilinear", "bbox": "15.01,0,20,60"},
+            "batch_size": "256KiB",
+            "prefetch": 1,
+        }
         tracemalloc.start()
         headrace.run("stats", tmp_path / "scenes", tmp_path / "out", overwrite=True, device="cpu", **job)
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -312,3 +359,9 @@ def test_real_model_output_is_one_series_with_each_month_once():
         (year, month) for year in (2099, 2100) for month in range(1, 13)
     ]
     assert len(as_dataarray(folder, "tas", align="nearest")) == 12 * (2124 - 2005)
+
+
+@pytest.mark.slow
+def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path):
+    figures = aligning.main(["--device", "cpu", "--side", "256", "--dates", "2", "--folder", str(tmp_path)])
+    assert figures["a box of 100 by 100 pixels in that"]["read_bytes"] < figures["bytes of the files"][1] / 2

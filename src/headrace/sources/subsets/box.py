@@ -1,6 +1,7 @@
 """The rows and columns of a map that a box of longitudes and latitudes touches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ Box = Sequence[float]
 
 _SLACK = 0.001
 """A pixel that reaches into the box by less than this share of its width only borders on it."""
-_EDGE_POINTS = 201
+_MESH_POINTS, _HALVINGS = 101, 24
 
 
 def touched(plane: Plane, box: Box, where: str) -> tuple[Positions, Positions]:
@@ -39,10 +40,7 @@ def touched(plane: Plane, box: Box, where: str) -> tuple[Positions, Positions]:
 
 def touched_on_curved_grid(latitudes: Floats, longitudes: Floats, box: Box, where: str) -> tuple[range, ...]:
     """Along each axis of the two arrays, the shortest stretch with all the points that lie in the box."""
-    west, south, east, north = box
-    is_inside = (
-        (south <= latitudes) & (latitudes <= north) & ((longitudes - west) % 360 <= _width(west, east))
-    )
+    is_inside = _holds(box, longitudes, latitudes)
     if not is_inside.any():
         ends = [float(end(values)) for end in (np.nanmin, np.nanmax) for values in (longitudes, latitudes)]
         raise missed(box, where, ends, is_swapped=False)
@@ -83,38 +81,40 @@ def _projected(plane: Plane, box: Box, y_span: Box, x_span: Box) -> tuple[Floats
     They are taken from both, since a projection fails far from its home, where a large box may have its edges.
     """
     west, south, east, north = box
-    wkt, width = plane.crs.to_wkt(), _width(west, east)
+    wkt = plane.crs.to_wkt()
     forward, back = transformer("EPSG:4326", wkt), transformer(wkt, "EPSG:4326")
-    map_x, map_y = _mesh(x_span, y_span)
-    longitudes, latitudes = back.transform(map_x, map_y)
-    box_longitudes, box_latitudes = _mesh((west, west + width), (south, north))
-    box_x, box_y = forward.transform(box_longitudes, box_latitudes)
+
+    def is_in_box(points: Floats) -> NDArray[np.bool_]:
+        return _holds(box, *back.transform(*points))
+
+    xs, ys = forward.transform(*_mesh((west, west + _width(west, east)), (south, north)))
+    is_on_map = (x_span[0] <= xs) & (xs <= x_span[1]) & (y_span[0] <= ys) & (ys <= y_span[1])
+    mesh = np.array(_mesh(x_span, y_span))
+    inside = is_in_box(mesh)
+    found = [np.array([xs[is_on_map], ys[is_on_map]]), mesh[:, inside]]
+    # Where a line of the map's mesh leaves the box, halving its step finds the box's edge.
+    for before, after in ((np.s_[:-1, :], np.s_[1:, :]), (np.s_[:, :-1], np.s_[:, 1:])):
+        for here, there in ((before, after), (after, before)):
+            leaves = inside[here] & ~inside[there]
+            inner, outer = mesh[:, *here][:, leaves], mesh[:, *there][:, leaves]
+            for _ in range(_HALVINGS if leaves.any() else 0):
+                middle = (inner + outer) / 2
+                holds = is_in_box(middle)
+                inner, outer = np.where(holds, middle, inner), np.where(holds, outer, middle)
+            found.append(inner)
+    xs, ys = np.concatenate(found, axis=1)
+    return xs, ys
+
+
+def _holds(box: Box, longitudes: Any, latitudes: Any) -> NDArray[np.bool_]:
+    west, south, east, north = box
     with np.errstate(invalid="ignore"):  # A point that cannot be projected is infinite.
-        in_box = (south <= latitudes) & (latitudes <= north) & ((longitudes - west) % 360 <= width)
-    on_map = (x_span[0] <= box_x) & (box_x <= x_span[1]) & (y_span[0] <= box_y) & (box_y <= y_span[1])
-    xs, ys = [map_x[in_box], box_x[on_map]], [map_y[in_box], box_y[on_map]]
-    # Where an edge of the box leaves the map, neither mesh has a point. The last step of each line is halved to it.
-    for axis in (0, 1):
-        ends = [np.moveaxis(each, axis, 0) for each in (in_box, map_x, map_y)]
-        crosses = ends[0][:-1] != ends[0][1:]
-        starts_inside = ends[0][:-1][crosses]
-        before, after = (
-            np.array([ends[1][at][crosses], ends[2][at][crosses]]) for at in (np.s_[:-1], np.s_[1:])
-        )
-        inner, outer = np.where(starts_inside, before, after), np.where(starts_inside, after, before)
-        for _ in range(24 if inner.size else 0):
-            middle = (inner + outer) / 2
-            longitudes, latitudes = back.transform(*middle)
-            with np.errstate(invalid="ignore"):
-                holds = (south <= latitudes) & (latitudes <= north) & ((longitudes - west) % 360 <= width)
-            inner, outer = np.where(holds, middle, inner), np.where(holds, outer, middle)
-        xs.append(inner[0])
-        ys.append(inner[1])
-    return np.concatenate(xs), np.concatenate(ys)
+        has_longitude = (np.asarray(longitudes) - west) % 360 <= _width(west, east)
+    return np.asarray(has_longitude & (south <= latitudes) & (latitudes <= north))
 
 
 def _mesh(x_span: Box, y_span: Box) -> list[Floats]:
-    return list(np.meshgrid(*(np.linspace(low, high, _EDGE_POINTS) for low, high in (x_span, y_span))))
+    return list(np.meshgrid(*(np.linspace(low, high, _MESH_POINTS) for low, high in (x_span, y_span))))
 
 
 def _width(west: float, east: float) -> float:

@@ -40,8 +40,12 @@ class Plane:
 
     @property
     def is_in_degrees(self) -> bool:
-        """Whether x and y are longitude and latitude, and not those about a rotated pole."""
-        return bool(self.crs and self.crs.is_geographic and not self.crs.is_derived)
+        return self.crs is not None and has_degrees(self.crs)
+
+
+def has_degrees(crs: Any) -> bool:
+    """Whether x and y are longitude and latitude, and not those about a rotated pole."""
+    return bool(crs.is_geographic and not crs.is_derived)
 
 
 def find_plane(dims: Sequence[str], coordinates: Mapping[str, Coordinate], crs: Any = None) -> Plane | None:

@@ -12,7 +12,7 @@ from headrace.formats.rasters.grids import GRID_MAPPING, GRID_TOLERANCE_PIXELS
 from headrace.formats.rasters.layers import RasterFile
 from headrace.source import Coordinate
 from headrace.sources.subsets.box import Box, touched
-from headrace.sources.subsets.plane import Floats, Plane, find_plane, parse_crs, transformer
+from headrace.sources.subsets.plane import Floats, Plane, find_plane, has_degrees, parse_crs, transformer
 from headrace.storage.group import Group
 
 _MOST_EMPTINESS, _LARGE_PIXELS = 1000, 10**9
@@ -60,7 +60,7 @@ class Grid:
 
     @property
     def is_in_degrees(self) -> bool:
-        return self.crs is not None and self.plane.is_in_degrees
+        return self.crs is not None and has_degrees(parse_crs(self.crs))
 
     @property
     def transform(self) -> tuple[float, ...]:
@@ -126,14 +126,14 @@ def covering_grid(first: Grid, scenes: Mapping[Grid, Any]) -> Grid:
     """The first grid, widened by whole pixels until it covers all scenes. Each comes with its file's name."""
     rows, columns, area = [], [], 0.0
     for scene, name in scenes.items():
-        y_ends, x_ends = scene.extent_in(first)
-        if not math.isfinite(y_ends[0]):
+        extent = scene.extent_in(first)
+        if extent is None:
             raise InputError(
                 f"{name} cannot be shown in the first scene's CRS. Give a grid with -s like=FILE."
             )
-        if (
-            first.is_in_degrees
-        ):  # The nearest turn of the globe, so that scenes at 179 and -179 are neighbours.
+        y_ends, x_ends = extent
+        if first.is_in_degrees:
+            # The nearest turn of the globe, so that scenes at 179 and -179 are neighbours.
             turn = 360 * round((sum(first.x.ends) - sum(x_ends)) / 720)
             x_ends = [end + turn for end in x_ends]
         rows += first.y.places(y_ends)

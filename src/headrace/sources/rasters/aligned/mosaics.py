@@ -67,9 +67,11 @@ class Mosaic:
     def window(self, target: Grid) -> Window:
         """The rows and columns that make these pixels of the target, as far as there are tiles."""
         if self.is_warped:
-            y_ends, x_ends = target.extent_in(self.grid)
-            rows = _with_margin(self.grid.y.places(y_ends), target.y.length)
-            columns = _with_margin(self.grid.x.places(x_ends), target.x.length)
+            extent = target.extent_in(self.grid)
+            if extent is None:
+                return (0, 0), (0, 0)
+            rows = _with_margin(self.grid.y.places(extent[0]), target.y.length)
+            columns = _with_margin(self.grid.x.places(extent[1]), target.x.length)
         else:
             rows, columns = map(reach, self.taps(target))
         low, high = (
@@ -88,10 +90,10 @@ class Mosaic:
         return self.tiles[(shared_rows > 0) & (shared_columns > 0)]
 
 
-def _with_margin(places: Sequence[float], target_pixels: int) -> tuple[float, float]:
+def _with_margin(places: Sequence[float], target_pixels: int) -> tuple[int, int]:
     low, high = places
     margin = 2 + 2 * (high - low) / target_pixels
-    return np.floor(low - margin), np.ceil(high + margin)
+    return math.floor(low - margin), math.ceil(high + margin)
 
 
 class Patch(NamedTuple):

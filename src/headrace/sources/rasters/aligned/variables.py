@@ -119,7 +119,7 @@ def _scales(grid: Grid, target: Grid) -> tuple[float, float]:
     thin_y, thin_x = (line._replace(corner=line.ends[0], first=0, step=line.step / 1e6) for line in (y, x))
     scales = []
     for side in (replace(grid, y=y, x=thin_x), replace(grid, y=thin_y, x=x)):
-        (south, north), (west, east) = side.extent_in(target)
+        (south, north), (west, east) = side.extent_in(target) or ((0, 0), (0, 0))
         scales.append(math.hypot((north - south) / target.y.step, (east - west) / target.x.step))
     return (scales[0], scales[1]) if all(0 < scale < math.inf for scale in scales) else (1.0, 1.0)
 
@@ -237,7 +237,7 @@ def _most_bytes(mosaics: Mosaics) -> tuple[int, int]:
     for first in range(0, len(mosaics.by_step), depth):
         tiles = {}
         for mosaic in (mosaic for step in mosaics.by_step[first : first + depth] for mosaic in step):
-            for scene, step, *corners in mosaic.tiles.tolist():
+            for scene, step, *corners in mosaic.tiles[: 1 if mosaic.is_warped else None].tolist():
                 chunk = step // mosaics.scenes[scene].opener.layout.chunks[0]
                 tiles[mosaic.grid, scene, chunk, *corners] = mosaic
         total = np.zeros((*-(-np.array(mosaics.shape[-2:]) // sides), 2), np.int64)
@@ -258,7 +258,7 @@ def _chunk_counts(mosaics: Mosaics, mosaic: Mosaic, scene: Scene, corners: Seque
     for axis, (line, own) in enumerate([(target.y, mosaic.grid.y), (target.x, mosaic.grid.x)]):
         side, first, end = mosaics.chunks[axis - 2], corners[axis], corners[axis + BOTTOM - TOP]
         starts = np.arange(0, line.length, side)
-        if mosaic.is_warped:  # An estimate, which only the host's budget rests on.
+        if mosaic.is_warped:  # An estimate for all its tiles, which only the host's budget rests on.
             yield np.full(
                 len(starts), math.ceil(min(side / mosaic.scales[axis], end - first) / lengths[axis]) + 1
             )
