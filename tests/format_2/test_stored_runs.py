@@ -38,7 +38,7 @@ def run(folder, name, state, **settings):
     result = headrace.run(
         workloads, folder / store, folder / state / name, params=params, device="cpu", **settings
     )
-    assert_as_fresh(result, workloads, folder / store, params=params)
+    assert_as_fresh(result, workloads, folder / store, later_params=["drop_bits"], params=params)
     return result.card
 
 

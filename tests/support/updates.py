@@ -1,5 +1,6 @@
 """Holding an updated folder to a fresh run."""
 
+import itertools
 import os
 import tempfile
 
@@ -9,15 +10,21 @@ import xarray
 import headrace
 
 
-def assert_as_fresh(result, workload, store, **options):
-    """Every result: values, coordinates and attributes. Merged floats may differ in their last bits."""
+def assert_as_fresh(result, workload, store, later_params=(), **options):
+    """Every result: values, coordinates and attributes. Merged floats may differ in their last bits.
+
+    A store that an earlier headrace began does not note the `later_params`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         fresh = headrace.run(workload, store, folder, device="cpu", **options)
         assert result.card["workloads"] == fresh.card["workloads"]
         for name in (name for each in fresh.card["workloads"] for name in each["results"]):
             stem, _, suffix = name.rpartition(".")
             if suffix == "zarr":
-                xarray.testing.assert_identical(result.dataset(stem), fresh.dataset(stem))
+                found, expected = result.dataset(stem), fresh.dataset(stem)
+                for dataset, param in itertools.product((found, expected), later_params):
+                    dataset.attrs["headrace"]["params"].pop(param, None)
+                xarray.testing.assert_identical(found, expected)
                 continue
             found, expected = result.table(stem), fresh.table(stem)
             assert found.schema.equals(expected.schema, check_metadata=True)
