@@ -18,6 +18,7 @@ BUILT_IN = {
     "tanimoto": "headrace.workloads.molecular.tanimoto:Tanimoto",
     "butina": "headrace.workloads.molecular.butina:Butina",
     "ndvi": "headrace.workloads.ecology.ndvi:Ndvi",
+    "calc": "headrace.workloads.ecology.calc:Calc",
     "composite": "headrace.workloads.ecology.composite:Composite",
     "trend": "headrace.workloads.ecology.trend:Trend",
     "bioclim": "headrace.workloads.ecology.bioclim:Bioclim",

@@ -9,6 +9,7 @@ SHAPE = (5, 6, 7)
 FLAGS = np.random.default_rng(1).integers(0, 32, SHAPE)
 JOBS = {
     "ndvi": {"red": "v", "nir": "w"},
+    "calc": {"formula": "v - w"},
     "composite": {"variable": "v"},
     "trend": {"variable": "v"},
     "focal": {"variable": "v"},
