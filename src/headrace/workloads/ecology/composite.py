@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from headrace.errors import InputError
 from headrace.formats.dates import DAY_MICROSECONDS
 from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Tiles
@@ -19,7 +20,6 @@ from headrace.units import KiB
 from headrace.workload import Array, Batch, Plan
 from headrace.workloads.ecology.rasters import (
     MOST_GRID_ROWS,
-    Scaling,
     as_list,
     coordinates_without,
     described,
@@ -27,6 +27,12 @@ from headrace.workloads.ecology.rasters import (
     wanted_bits,
 )
 from headrace.workloads.ecology.temporal.series import Series, SeriesWorkload
+from headrace.workloads.ecology.temporal.statistics import (
+    NAMED,
+    checked_name,
+    statistics_of,
+    stored_quantiles,
+)
 from headrace.workloads.ecology.temporal.time_steps import TimeSteps, required_steps
 from headrace.workloads.grouped_plan import GroupedPlan
 
@@ -34,8 +40,11 @@ CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 64
 SHARED_BYTES = 48 * KiB
 
-Statistic = Literal["median", "mean", "min", "max", "count"]
-STATISTICS: tuple[Statistic, ...] = get_args(Statistic)
+Statistic = Annotated[str, AfterValidator(checked_name)]
+STATISTICS = NAMED[:5]
+"""Those that are written by default."""
+MONTH_DIM = "month"
+_MONTHS_EACH = {"year": 12, "season": 3, "month": 1, "month_of_year": 1}
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Grouping:
     starts: NDArray[Any]
     """Where each period starts in that order, and where the last one ends."""
     labels: dict[str, Coordinate] = field(default_factory=dict)
-    """The time coordinate of the results; empty where they have no time."""
+    """The coordinate that the results have in place of time, if they have one."""
     revision: int = 1
 
 
@@ -71,7 +80,7 @@ class Periods:
 
 
 class Composite(SeriesWorkload):
-    """Median, mean, extremes and count of each pixel's valid values, over all dates or by year or month.
+    """Median, mean, percentiles and other statistics of each pixel's valid values, over all dates or by period.
 
     Result:
         A store with a variable for each statistic.
@@ -85,10 +94,11 @@ class Composite(SeriesWorkload):
         ['count', 'median']
     """
 
-    period: Literal["all", "year", "month"] = "all"
-    """`year` and `month` give every calendar period from the first date to the last, empty ones included."""
+    period: Literal["all", "year", "season", "month", "month_of_year"] = "all"
+    """`year`, `season` and `month` give every calendar period from the first date to the last, empty ones included.
+    `month_of_year` gives the 12 months, each over all years."""
     statistics: Annotated[tuple[Statistic, ...], BeforeValidator(as_list), Field(min_length=1)] = STATISTICS
-    """The variables to write."""
+    """The variables to write: median, mean, min, max, count, sum, std, and percentiles such as p10."""
 
     def plan(self, source: Source) -> Plan:
         variable, time = self._series(source)
@@ -98,10 +108,16 @@ class Composite(SeriesWorkload):
         time_axis = variable.dims.index(time) if labels else None
         periods = Periods(series, int(np.diff(starts).max()), time, time_axis)
         split = tuple(dim for dim in variable.dims if dim != time)
-        tiles = Tiles(variable.dims, sizes={time: len(starts) - 1}) if labels else Tiles(split)
+        dims = tuple(dim for own in variable.dims for dim in (labels if own == time else [own]))
+        tiles = Tiles(dims, sizes=dict.fromkeys(labels, len(starts) - 1))
+        quantiles = list(stored_quantiles(self.statistics, series.scaling).values())
         # A repeated mask, and results that are copied to put time back in place.
         scratch = 0.25 + bool(time_axis) * len(self.statistics) * (len(starts) - 1) / len(order)
-        make_plan = partial(GroupedPlan, dim=time, starts=starts) if labels else Plan
+        make_plan = (
+            partial(GroupedPlan, dim=time, starts=starts)
+            if self.period in ("year", "season", "month")
+            else Plan
+        )
         return make_plan(
             inputs=inputs,
             split=split,
@@ -111,7 +127,8 @@ class Composite(SeriesWorkload):
                 else replace(tiles, dtype=float_type(variable), attrs=described(variable, name))
                 for name in self.statistics
             },
-            constants={"starts": starts.astype(np.int32), **constants},
+            constants={"starts": starts.astype(np.int32), **constants}
+            | ({"quantiles": np.array(quantiles)} if quantiles else {}),
             context=periods,
             coordinates=coordinates_without(source, variable, [time]) | labels,
             attrs={
@@ -129,7 +146,7 @@ class Composite(SeriesWorkload):
         results = self._empty(batch, len(starts) - 1)
         for block, values in self._pixel_blocks(batch, series):
             for period, (first, last) in enumerate(pairwise(starts)):
-                found = _statistics(values[:, first:last], series.scaling, "mean" in results)
+                found = statistics_of(values[:, first:last], series.scaling, results)
                 for name, result in results.items():
                     result[period, block] = found[name]
         return _shaped(results, batch)
@@ -140,15 +157,20 @@ class Composite(SeriesWorkload):
         args, macros = self._kernel_input(batch, periods.series)
         unused = results[self.statistics[0]]
         count, pixels = unused.shape
+        percentiles = [name for name in results if name not in NAMED]
+        stacked = batch.xp.empty((len(percentiles), count, pixels), batch["values"].dtype)
+        results |= {name: stacked[place] for place, name in enumerate(percentiles)}
+        ranking = (batch.constants["quantiles"], stacked) if percentiles else (unused, unused)
         shared_bytes = periods.longest * THREADS * batch["values"].itemsize
-        staged = "median" in results and shared_bytes <= SHARED_BYTES
+        staged = ("median" in results or bool(percentiles)) and shared_bytes <= SHARED_BYTES
         CUDA.launch(
             "composite",
             (-(-pixels // THREADS), min(count, MOST_GRID_ROWS)),
             THREADS,
-            (*args, starts, count, *(results.get(name, unused) for name in STATISTICS)),
+            (*args, starts, count, *(results.get(name, unused) for name in NAMED), *ranking),
             shared_bytes if staged else 0,
-            WANTED=wanted_bits(self.statistics, STATISTICS),
+            WANTED=wanted_bits(self.statistics, NAMED),
+            PERCENTILES=len(percentiles),
             STAGED=int(staged),
             COUNT=c_type(periods.count_type),
             **macros,
@@ -163,26 +185,31 @@ class Composite(SeriesWorkload):
         length = variable.sizes[time]
         if self.period == "all":
             return Grouping(np.arange(length), np.array([0, length]))
-        steps, months_each = required_steps(source, variable, time), 12 if self.period == "year" else 1
-        periods = steps.middles.months() // months_each
-        self._warn_of_unclear_periods(source, steps, months_each)
+        steps, months_each = required_steps(source, variable, time), _MONTHS_EACH[self.period]
+        lead = int(self.period == "season")  # December goes with the next year's January and February.
+        self._warn_of_unclear_periods(source, steps, months_each, lead)
+        if self.period == "month_of_year":
+            return _by_month_of_year(variable, time, steps)
+        periods = (steps.middles.months() + lead) // months_each
         order, edges = np.argsort(periods, kind="stable"), np.arange(periods.min(), periods.max() + 2)
-        labels = steps.middles.first_days(time, edges[:-1] * months_each)
+        labels = steps.middles.first_days(time, edges[:-1] * months_each - lead)
         moved = (
-            steps.lengths_microseconds is not None and (periods != steps.stamps.months() // months_each).any()
+            steps.lengths_microseconds is not None
+            and (periods != (steps.stamps.months() + lead) // months_each).any()
         )
         revision = 2 if moved or steps.stamps.corrected else 1
         return Grouping(order, np.searchsorted(periods[order], edges), {time: labels}, revision)
 
-    def _warn_of_unclear_periods(self, source: Source, steps: TimeSteps, months_each: int) -> None:
+    def _warn_of_unclear_periods(self, source: Source, steps: TimeSteps, months_each: int, lead: int) -> None:
+        period = self.period.removesuffix("_of_year")
         if steps.lengths_microseconds is not None:
             longest_days = steps.lengths_microseconds.max() / DAY_MICROSECONDS
             if longest_days > 31 * months_each + 1:
                 source.warn(
                     f"By their bounds, time steps are up to {longest_days:g} days long, which is more than a "
-                    f"{self.period}. Each counts only in the {self.period} that holds its middle."
+                    f"{period}. Each counts only in the {period} that holds its middle."
                 )
-        steps.warn_of_local_time(source, months_each)
+        steps.warn_of_local_time(source, months_each, lead)
 
     def _empty(self, batch: Batch, period_count: int) -> dict[str, Array]:
         values = batch["values"]
@@ -193,6 +220,14 @@ class Composite(SeriesWorkload):
         }
 
 
+def _by_month_of_year(variable: Variable, time: str, steps: TimeSteps) -> Grouping:
+    if time != MONTH_DIM and MONTH_DIM in variable.dims:
+        raise InputError(f"{variable.name!r} already has a dimension {MONTH_DIM!r}. Choose another period.")
+    months = steps.middles.months() % 12
+    order, labels = np.argsort(months, kind="stable"), Coordinate((MONTH_DIM,), np.arange(1, 13))
+    return Grouping(order, np.searchsorted(months[order], np.arange(13)), {MONTH_DIM: labels})
+
+
 def _shaped(results: dict[str, Array], batch: Batch) -> dict[str, Array]:
     xp, pixels, axis = batch.xp, batch["values"].shape[1:], batch.context.time_axis
     if axis is None:
@@ -201,22 +236,3 @@ def _shaped(results: dict[str, Array], batch: Batch) -> dict[str, Array]:
         name: xp.ascontiguousarray(xp.moveaxis(result.reshape(len(result), *pixels), 0, axis))
         for name, result in results.items()
     }
-
-
-def _statistics(values: NDArray[Any], scaling: Scaling, mean: bool) -> dict[str, Any]:
-    """The statistics of each row of (pixels, dates), which is overwritten."""
-    if not values.shape[1]:
-        return dict.fromkeys(STATISTICS, np.nan) | {"count": 0}
-    values.sort(axis=1)  # NaN goes last
-    missing, rows = np.isnan(values), np.arange(len(values))
-    count = np.where(missing[:, -1], missing.argmax(axis=1), values.shape[1])
-    low, below, above, high = (
-        values[rows, rank].astype(np.float64) for rank in (0, (count - 1) // 2, count // 2, count - 1)
-    )
-    with np.errstate(all="ignore"):
-        found = {"median": scaling.apply(0.5 * below + 0.5 * above), "count": count}
-        found["min"], found["max"] = scaling.extremes(low, high)
-        if mean:
-            values[missing] = 0
-            found["mean"] = scaling.apply(values.astype(np.float64).sum(axis=1) / count)
-    return found

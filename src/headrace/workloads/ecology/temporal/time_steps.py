@@ -31,13 +31,16 @@ class TimeSteps:
     climatology_starts: Dates | None = None
     """For means over many years, such as over all Januaries: where the first year's share begins."""
 
-    def warn_of_local_time(self, source: Source, months_each: int = 1) -> None:
-        """Warn where the store's clock and UTC put a step in different periods of `months_each` months."""
+    def warn_of_local_time(self, source: Source, months_each: int = 1, lead: int = 0) -> None:
+        """Warn where the store's clock and UTC put a step in different periods of `months_each` months.
+
+        A year's first period begins `lead` months before January.
+        """
         dates = self.middles
         if dates.zone_minutes == 0:
             return
         local = replace(dates, microseconds=dates.microseconds + dates.zone_minutes * 60_000_000)
-        count = int((local.months() // months_each != dates.months() // months_each).sum())
+        count = int(((local.months() + lead) // months_each != (dates.months() + lead) // months_each).sum())
         if count:
             source.warn(
                 f"The dates count from {dates.origin}. They are taken in UTC, as xarray takes them, which moves "
@@ -74,6 +77,12 @@ def required_steps(source: Source, variable: Variable, dim: str) -> TimeSteps:
     if steps is not None:
         return steps
     coordinate = source.coordinates(variable).get(dim)
+    lengths = source.variable(dim).shape if coordinate is None and dim in source else ()
+    if len(lengths) == 1 and lengths[0] != variable.sizes[dim]:
+        raise InputError(
+            f"{dim!r} has {lengths[0]} values, and {variable.name!r} has {variable.sizes[dim]} along it. "
+            "If the store is being appended to, run again when that is done."
+        )
     found = "no coordinate" if coordinate is None else f"units {coordinate.attrs.get('units')!r}"
     raise InputError(
         f"The time axis {dim!r} of {variable.name!r} has no dates: it has {found}. Give it a coordinate with units "
