@@ -1,7 +1,7 @@
 """The 19 bioclimatic variables, as R's `dismo::biovars` defines them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from headrace.source import Coordinate, Source, Variable
 from headrace.workload import Array, Batch, Finished, Input, Plan, Workload
 from headrace.workloads.ecology.emptiness import empty_inputs, search
 from headrace.workloads.ecology.grids import match_grid
-from headrace.workloads.ecology.rasters import blocks, coordinates_without, float_type
+from headrace.workloads.ecology.rasters import Scaling, blocks, coordinates_without, float_type, unscaled
 from headrace.workloads.ecology.temporal.climate_units import Conversion, to_celsius, to_millimetres
 from headrace.workloads.ecology.temporal.months import MONTHS, Months, find_months
+from headrace.workloads.ecology.temporal.normals import Calendar, find_calendar, normals
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128
@@ -26,6 +27,13 @@ SMALLEST_TOTAL_MILLIMETRES = 0.1
 """Precipitation without units that stays below this everywhere is hardly in mm a month."""
 TIE = 1e-13
 """Quarters this close, relative to the largest month, differ only by the order in which they were added."""
+
+OTHER_NAMES = {
+    "prec": ("pr", "precip", "precipitation", "prcp", "ppt", "rr", "tp"),
+    "tmin": ("tasmin", "tmmn", "tmn", "tn"),
+    "tmax": ("tasmax", "tmmx", "tmx", "tx"),
+}
+"""What CMIP, CRU, E-OBS, Daymet, ERA5 and others call the three inputs."""
 
 VARIABLES = (
     "annual mean temperature",
@@ -44,8 +52,17 @@ VARIABLES = (
 )
 
 
+@dataclass(frozen=True)
+class LongSeries:
+    """The context where the inputs are reduced to monthly normals first. Otherwise it is the result's type."""
+
+    dtype: np.dtype[Any]
+    scalings: dict[str, Scaling]
+    """For each input, from stored values to °C or mm."""
+
+
 class Bioclim(Workload):
-    """The 19 bioclimatic variables, from monthly precipitation and minimum and maximum temperature.
+    """The 19 bioclimatic variables, from daily or monthly precipitation and minimum and maximum temperature.
 
     Result:
         A store with one variable, which has the 19 maps along the dimension `bioclim`.
@@ -60,69 +77,84 @@ class Bioclim(Workload):
     """
 
     prec: str = "prec"
-    """The variable that holds 12 months of precipitation, as totals or as rates."""
+    """The variable that holds precipitation, as totals or as rates. Usual names such as `pr` are found too."""
     tmin: str = "tmin"
-    """The variable that holds 12 monthly minimum temperatures."""
+    """The variable that holds the days' minimum temperatures, or their monthly means."""
     tmax: str = "tmax"
-    """The variable that holds 12 monthly maximum temperatures."""
+    """The variable that holds the days' maximum temperatures, or their monthly means."""
     prec_units: str | None = None
     """The units of `prec`, such as `mm` or `mm/day`, in place of its `units` attribute."""
     temperature_units: str | None = None
     """The units of `tmin` and `tmax`, such as `degC` or `K`, in place of their `units` attributes."""
 
     def plan(self, source: Source) -> Plan:
-        variables = {role: source.variable(getattr(self, role)) for role in ("prec", "tmin", "tmax")}
+        variables = {role: self._variable(source, role) for role in OTHER_NAMES}
         prec, dtype = variables["prec"], float_type(*variables.values())
-        months = find_months(source, prec)
+        months = find_calendar(source, prec) or find_months(source, prec)
         month = months.dim
         selects = {role: _select(source, prec, variable, months) for role, variable in variables.items()}
         conversions = {"prec": self._to_millimetres(source, prec, months), **self._to_celsius(variables)}
         converted = {role: _converted(variable, conversions[role]) for role, variable in variables.items()}
-        is_converted = any(conversion != Conversion() for conversion in conversions.values())
-        constants = {"days": months.days} if conversions["prec"].per_day and months.days is not None else {}
         split = tuple(dim for dim in prec.dims if dim != month)
-        exact = np.result_type(np.float32, *(variable.decoded_dtype for variable in converted.values()))
-        rain_copy = 2 / 3 if constants else 0.0
+        context: LongSeries | np.dtype[Any]
+        if isinstance(months, Calendar):
+            inputs = {
+                role: unscaled(variable, order=(month, *split), select=selects[role])
+                for role, variable in variables.items()
+            }
+            constants, revision = months.constants(prec, conversions["prec"]), 1
+            context = LongSeries(dtype, {role: Scaling.of(variable) for role, variable in converted.items()})
+            scratch, about = 2.2 * MONTHS / len(months.month), {"normals_of": months.period}
+        else:
+            exact = np.result_type(np.float32, *(variable.decoded_dtype for variable in converted.values()))
+            inputs = {
+                role: Input(each, exact, (month, *split), selects[role]) for role, each in converted.items()
+            }
+            constants = (
+                {"days": months.days} if conversions["prec"].per_day and months.days is not None else {}
+            )
+            is_converted = any(conversion != Conversion() for conversion in conversions.values())
+            context, revision = dtype, 2 if is_converted else months.revision
+            scratch, about = 2 / 3 if constants else 0.0, {}
         numbers = np.arange(1, len(VARIABLES) + 1)
         attrs = {"long_name": "bioclimatic variables"} | {
             f"bio{i + 1}": text for i, text in enumerate(VARIABLES)
         }
         return Plan(
-            inputs={
-                role: Input(variable, exact, (month, *split), selects[role])
-                for role, variable in converted.items()
-            },
+            inputs=inputs,
             split=split,
             outputs={
                 "bio": Tiles(("bioclim", *split), dtype, {"bioclim": len(numbers)}, attrs, {"bioclim": 1})
             },
             constants=constants,
-            context=dtype,
+            context=context,
             coordinates=coordinates_without(source, prec, [month])
             | {"bioclim": Coordinate(("bioclim",), numbers)},
             attrs={
                 "convention": "dismo::biovars: quarters wrap, the earliest wins a tie, sd has divisor n - 1",
                 "input_units": {role: variable.attrs.get("units") for role, variable in variables.items()},
                 "units": "degC and mm; an input without units is taken as it is",
+                **about,
             },
-            compute_scratch=0.5 + rain_copy,
-            kernel_scratch=rain_copy,
-            core_bytes_per_second=1.5e8,
-            revision=2 if is_converted else months.revision,
+            compute_scratch=0.5 + scratch,
+            kernel_scratch=scratch,
+            core_bytes_per_second=1e9 if about else 1.5e8,
+            revision=revision,
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        inputs = [values.reshape(MONTHS, -1) for values in (_rain(batch), batch["tmin"], batch["tmax"])]
-        bio = np.empty((len(VARIABLES), inputs[0].shape[1]), batch.context)
+        months, dtype = _twelve_months(batch)
+        inputs = [values.reshape(MONTHS, -1) for values in months]
+        bio = np.empty((len(VARIABLES), inputs[0].shape[1]), dtype)
         with np.errstate(all="ignore"):
             for block in blocks(bio.shape[1], 3 * MONTHS):
                 bio[:, block] = _biovars(*(values[:, block].astype(np.float64) for values in inputs))
         return {"bio": bio.reshape(len(bio), *batch["prec"].shape[1:])}
 
     def kernel(self, batch: Batch) -> dict[str, Any]:
-        prec = _rain(batch)
-        bio, pixels = batch.xp.empty((len(VARIABLES), *prec.shape[1:]), batch.context), prec.size // MONTHS
-        args = (prec, batch["tmin"], batch["tmax"], bio, pixels, TIE)
+        (prec, tmin, tmax), dtype = _twelve_months(batch)
+        bio, pixels = batch.xp.empty((len(VARIABLES), *prec.shape[1:]), dtype), prec.size // MONTHS
+        args = (prec, tmin, tmax, bio, pixels, TIE)
         types = {"VALUE": c_type(prec.dtype), "RESULT": c_type(bio.dtype)}
         CUDA.launch("bioclim", -(-pixels // THREADS), THREADS, args, 0, **types)
         return {"bio": bio}
@@ -133,19 +165,29 @@ class Bioclim(Workload):
         if not warnings and not _units(prec.variable, self.prec_units) and _is_tiny(source, prec):
             warnings.append(
                 f"{prec.variable.name!r} has no units, and its values are below {SMALLEST_TOTAL_MILLIMETRES}. "
-                "BIO15 is wrong unless they are mm a month. State the units, as with -p prec_units='kg m-2 s-1'."
+                "BIO15 is wrong unless they are totals in mm. State the units, as with -p prec_units='kg m-2 s-1'."
             )
         return Finished(warnings=warnings)
 
-    def _to_millimetres(self, source: Source, prec: Variable, months: Months) -> Conversion:
+    def _variable(self, source: Source, role: str) -> Variable:
+        name = getattr(self, role)
+        usual = (
+            [other for other in OTHER_NAMES[role] if other in source]
+            if name == role and name not in source
+            else []
+        )
+        return source.variable(usual[0] if len(usual) == 1 else name)
+
+    def _to_millimetres(self, source: Source, prec: Variable, months: Months | Calendar) -> Conversion:
         conversion = _conversion(prec, self.prec_units, to_millimetres, "prec_units=mm or mm/day")
-        if conversion.per_day and months.days is None:
+        if conversion.per_day and isinstance(months, Months) and months.days is None:
             raise InputError(
                 f"{prec.name!r} is a rate, in {_units(prec, self.prec_units)!r}, and its totals need the length "
                 f"of each month, but nothing says which month is which. Give {months.dim!r} dates or the "
                 f"numbers 1 to 12; in xarray, assign_coords({months.dim}=range(1, 13)) does so."
             )
-        if _units(prec, None) == "m" and self.prec_units is None:
+        is_monthly = isinstance(months, Months) or months.is_monthly
+        if is_monthly and _units(prec, None) == "m" and self.prec_units is None:
             source.warn(
                 f"{prec.name!r} is in 'm', which is taken as each month's total. ERA5's monthly means say 'm' for "
                 "metres a day: for those, add -p prec_units=m/day. -p prec_units=m ends this warning."
@@ -188,13 +230,25 @@ def _converted(variable: Variable, conversion: Conversion) -> Variable:
     return replace(variable, packing=replace(packing, scale=scale, offset=offset))
 
 
-def _select(source: Source, prec: Variable, variable: Variable, months: Months) -> dict[str, NDArray[Any]]:
-    """The positions that put a variable on the grid of `prec`, with January first."""
+def _select(
+    source: Source, prec: Variable, variable: Variable, months: Months | Calendar
+) -> dict[str, NDArray[Any]]:
+    """The positions that put a variable on the grid of `prec`, and twelve months with January first."""
     select = match_grid(source, prec, variable)
+    if isinstance(months, Calendar):
+        return select
     order = select.pop(months.dim, np.arange(MONTHS))[months.order]
     if (np.diff(order) < 0).any():
         select[months.dim] = order
     return select
+
+
+def _twelve_months(batch: Batch) -> tuple[list[Array], np.dtype[Any]]:
+    """Each month's precipitation in mm and its two temperatures in °C, and the type of the result."""
+    context = batch.context
+    if isinstance(context, LongSeries):
+        return [normals(batch, role, scaling) for role, scaling in context.scalings.items()], context.dtype
+    return [_rain(batch), batch["tmin"], batch["tmax"]], context
 
 
 def _rain(batch: Batch) -> Array:

@@ -1,7 +1,7 @@
 """The units of temperature and precipitation, as climate data sets spell them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _ZERO_CELSIUS_KELVIN = 273.15
 _TEMPERATURES = {
@@ -29,6 +29,8 @@ class Conversion:
     scale: float = 1.0
     offset: float = 0.0
     per_day: bool = False
+    per_month: bool = field(default=False, compare=False)
+    """Whether the units name the month. Other totals are those of one time step."""
 
 
 def to_celsius(units: str) -> Conversion | None:
@@ -58,7 +60,7 @@ def to_millimetres(units: str) -> Conversion | None:
     if millimetres is None:
         return None
     if not below or below[0].removesuffix("s") in _MONTH_WORDS:
-        return Conversion(millimetres)
+        return Conversion(millimetres, per_month=bool(below))
     times_a_day = _look_up(below[0], _TIMES_A_DAY)
     return None if times_a_day is None else Conversion(millimetres * times_a_day, per_day=True)
 

@@ -59,8 +59,8 @@ def _month_dim(variable: Variable) -> str:
     found = named[:1] or [dim for dim, size in variable.sizes.items() if size == MONTHS]
     if len(found) != 1 or variable.sizes[found[0]] != MONTHS:
         raise InputError(
-            f"{variable.name!r} has sizes {variable.sizes}, and bioclim needs one dimension of 12 months. "
-            "Average each calendar month over the years first, and name that dimension 'month'."
+            f"{variable.name!r} has sizes {variable.sizes}, and bioclim needs one dimension of 12 months, "
+            "or the dates of a year or more. Name that dimension 'month', or give it dates."
         )
     return found[0]
 
