@@ -86,9 +86,20 @@ def make_job(
         if bucket
         else local_output(default_output(loaded, places) if out is None else out)
     )
-    return Job(
-        make_workloads(loaded, params), places, folder, make_settings(settings or {}), source_options, bucket
-    )
+    chosen = make_settings(settings or {})
+    workloads = make_workloads(loaded, params, chain=chosen.chain)
+    _check_saved(chosen, [each.name for each in workloads])
+    return Job(workloads, places, folder, chosen, source_options, bucket)
+
+
+def _check_saved(settings: Settings, names: Sequence[str]) -> None:
+    if settings.save and not settings.chain:
+        raise InputError(
+            "'save' names results of a chain. Add --chain; without it every workload is written."
+        )
+    for name in settings.save:
+        if name not in names:
+            raise InputError(f"'save' names {name!r}, which is not in the chain. {choices(name, names)}")
 
 
 def open_named_source(store: Store, source: Mapping[str, Any] | None, cache: Path | None = None) -> Group:
@@ -222,7 +233,7 @@ def class_of(workload: Workload | type[Workload]) -> type[Workload]:
 
 
 def make_workloads(
-    loaded: Sequence[Workload | type[Workload]], params: Mapping[str, Any]
+    loaded: Sequence[Workload | type[Workload]], params: Mapping[str, Any], *, chain: bool = False
 ) -> tuple[Workload, ...]:
     """`params` are laid over those that a workload already has."""
     classes = [class_of(item) for item in loaded]
@@ -230,7 +241,9 @@ def make_workloads(
     if not names or len(set(names)) < len(names):
         raise InputError(f"Name at least one workload, and each only once; found {names}.")
     workloads = []
-    for item, cls, new_params in zip(loaded, classes, _params_by_workload(params, classes), strict=True):
+    for item, cls, new_params in zip(
+        loaded, classes, _params_by_workload(params, classes, chain), strict=True
+    ):
         if isinstance(item, type):
             item = validated(cls, new_params, f"{cls.name} parameter")
         elif new_params:
@@ -243,8 +256,13 @@ def _given_params(workload: Workload) -> dict[str, Any]:
     return {name: getattr(workload, name) for name in workload.model_fields_set}
 
 
-def _params_by_workload(params: Mapping[str, Any], classes: list[type[Workload]]) -> list[dict[str, Any]]:
-    """A plain key goes to every workload that has it; `rmsd.fit`, or a table under `rmsd`, to that one."""
+def _params_by_workload(
+    params: Mapping[str, Any], classes: list[type[Workload]], chain: bool
+) -> list[dict[str, Any]]:
+    """A plain key goes to every workload that has it; `rmsd.fit`, or a table under `rmsd`, to that one.
+
+    In a chain a plain key goes only to the first that has it, since later ones read other variables.
+    """
     plain: dict[str, dict[str, Any]] = {cls.name: {} for cls in classes}
     addressed: dict[str, dict[str, Any]] = {cls.name: {} for cls in classes}
     for key, value in params.items():
@@ -255,7 +273,7 @@ def _params_by_workload(params: Mapping[str, Any], classes: list[type[Workload]]
         if dot:
             addressed[owner][name] = value
         elif takers:
-            for taker in takers:
+            for taker in takers[:1] if chain and key != TOPOLOGY else takers:
                 plain[taker][key] = value
         elif key in addressed and isinstance(value, Mapping):
             addressed[key] |= value

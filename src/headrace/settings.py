@@ -31,6 +31,10 @@ def _rows_or_bytes(size: Any) -> int | str:
     return int(size)
 
 
+def _names(names: Any) -> Any:
+    return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+
+
 Size = Annotated[int, BeforeValidator(parse_bytes)]
 
 
@@ -74,6 +78,10 @@ class Settings(BaseModel):
     """The input has grown or changed: redo only the parts that rest on something new."""
     each: bool = False
     """The input is a list, a pattern or a folder of stores or trajectories: analyse each apart, and join the tables."""
+    chain: bool = False
+    """Each workload reads the arrays that those before it give. Only the last is written, and those in `save`."""
+    save: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    """Workloads of a chain whose results are written beside the last one's, with commas between."""
     cache: Path | None = None
     """A folder that keeps chunks of a remote store for later runs."""
     strict: bool = False

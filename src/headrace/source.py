@@ -9,6 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from headrace.errors import InputError, choices
 
+DERIVED = "chain://"
+"""The location of a workload's output in a chain is this, the workload's name, a slash and the output's name."""
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -97,6 +100,14 @@ class Variable:
     @property
     def decoded_dtype(self) -> np.dtype[Any]:
         return self.packing.decoded_dtype(self.dtype)
+
+    @property
+    def derived_from(self) -> tuple[str, str] | None:
+        """In a chain, the earlier workload that gives this variable and its name there. None for stored ones."""
+        if not self.location.startswith(DERIVED):
+            return None
+        workload, output, *_ = self.location.removeprefix(DERIVED).split("/")  # A view of it lies below.
+        return workload, output
 
     def named(self, *dims: str) -> "Variable":
         """The same array under the workload's own dimension names."""

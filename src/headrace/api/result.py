@@ -130,8 +130,9 @@ class Result:
         files = [file for each in self.card["workloads"] for file in each["results"]]
         names = [file.removesuffix(suffix) for file in files if file.endswith(suffix)]
         main_names = [each["name"] for each in self.card["workloads"] if each["name"] in names] or names
-        if workload is None and len(main_names) == 1:
-            workload = main_names[0]
+        is_a_chain = "chain" in self.card["workloads"][0]
+        if workload is None and (len(main_names) == 1 or (main_names and is_a_chain)):
+            workload = main_names[-1]
         if workload not in names:
             raise InputError(
                 f"Say which {suffix} result of {self.out} to open. {choices(workload or '', names)}"

@@ -11,6 +11,8 @@ from headrace.api.result import Result
 from headrace.devices.machine import find_machine
 from headrace.each.listing import list_stores
 from headrace.each.verifying import describe_stores, verify_stores
+from headrace.engine.chain.fusion import Fusion
+from headrace.engine.chain.source import ChainSource
 from headrace.engine.planning.memory import budget_of
 from headrace.engine.planning.part_layout import Layout, choose_layout
 from headrace.engine.planning.passes import Member, earlier_name
@@ -21,6 +23,7 @@ from headrace.engine.resume.folder import OutputFolder
 from headrace.errors import InputError, WorkloadError
 from headrace.job import Job, Store, Workloads, absolute_store, make_job
 from headrace.settings import Settings
+from headrace.source import Source
 from headrace.storage import versions
 from headrace.tuning.sweep import input_bytes
 from headrace.units import MiB, parse_bytes
@@ -123,15 +126,21 @@ def verify(
 
     earlier: dict[str, Mapping[str, Any]] = {}
     findings, seed = [], secrets.randbits(32)  # Each call looks at other places.
+    staged_constants: dict[str, Mapping[str, Any]] = {}
     for step in steps:
         for member in step.work.members:
             tell = functools.partial(advance, input_bytes(step))
             if member.plan.earlier:
                 member = with_constants(member, earlier[earlier_name(member)], planned.source)
-            audit = functools.partial(
-                ResultCheck, step, member, planned.source, shares[step.name], seed, advance=tell
-            )
-            if member.final:
+            seen: Source = planned.source
+            if isinstance(
+                member.fusion, Fusion
+            ):  # What was staged is gone, so it is computed where it is read.
+                seen = ChainSource(planned.source, member.fusion.links, staged_constants)
+            audit = functools.partial(ResultCheck, step, member, seen, shares[step.name], seed, advance=tell)
+            if member.stages_an_output:
+                staged_constants[member.workload.name] = member.plan.constants
+            elif member.final:
                 findings.append(_finding(member, audit, result.out))
             else:
                 earlier[member.name] = audit(widen=False).finished_columns()
@@ -215,6 +224,7 @@ def _plan_again(
             source["names"] if store is None else store,
             result.out,
             {} if workload else params,
+            _chain_settings(card),
             source={**source["options"], **options},
         )
     except InputError as error:
@@ -232,6 +242,12 @@ def _plan_again(
             f"The job has changed since its run: {'; '.join(changes[:5])}. Run it again with --update or --overwrite."
         )
     return planned
+
+
+def _chain_settings(card: Mapping[str, Any]) -> dict[str, Any]:
+    entries = card["workloads"]
+    saved = [entry["name"] for entry in entries if entry["results"]]
+    return {"chain": True, "save": saved} if "chain" in entries[0] else {}
 
 
 def _steps(planned: Planned) -> Iterator[Step]:

@@ -45,6 +45,7 @@ _METAVARS = {
     "device": "DEVICE",
     "decode": "host|device",
     "scheduler": "ADDRESS",
+    "save": "WORKLOAD,...",
     "cache": "DIR",
     "budget": "TIME",
     "price_per_hour": "PRICE",

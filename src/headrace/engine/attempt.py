@@ -244,7 +244,7 @@ class Attempt:
         report_left(left)
         if not pending:
             return
-        if step.stages_a_copy:
+        if step.stages_a_copy and not step.work.members[0].stages_an_output:  # A chain has said so already.
             self._warn(_staging_notice(step))
         step = publish.with_earlier_results(step, self._steps, self.prepared.source)
         publish.create_outputs(step)

@@ -34,17 +34,13 @@ _UNCHECKED = "no checksum guards these chunks, so damage inside one can go unnot
 def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[str, Any]) -> Card:
     """The part of the card that is known before anything runs."""
     job, machine, steps = prepared.job, prepared.machine, prepared.steps
-    members = [(step, member) for step in steps for member in step.work.members if member.final]
     return {
         "format": versions.RUN_CARD,
         "status": "running",
         "store": str(job.locations[0]),
         "source": _source(prepared),
         "command": run_command(job),
-        "workloads": [
-            _workload(step, member, facts.get(member.name, {}), prepared.manifest.results)
-            for step, member in members
-        ],
+        "workloads": _workloads(prepared, facts),
         "settings": settings_used(prepared, steps[-1], schedules[-1]),
         "settings_sources": _settings_sources(prepared),
         "device_reason": machine.reason,
@@ -100,6 +96,22 @@ def _source(prepared: Prepared) -> Card | None:
 def _settings_sources(prepared: Prepared) -> dict[str, str]:
     other = "saved tuning" if prepared.preferred else "rule of thumb"
     return {name: other if getattr(prepared.job.settings, name) is None else "given" for name in TUNED}
+
+
+def _workloads(prepared: Prepared, facts: Mapping[str, Any]) -> list[Card]:
+    """Of a chain, all workloads in its order. `chain` then says how each hands its arrays to the next."""
+    steps, results = prepared.steps, prepared.manifest.results
+    members = [(step, member) for step in steps for member in step.work.members]
+    entries = {m.name: _workload(step, m, facts.get(m.name, {}), results) for step, m in members if m.final}
+    if not any(member.fusion for _, member in members):
+        return list(entries.values())
+    for step in steps:
+        for member in step.work.steps:
+            entries.setdefault(member.name, _workload(step, member, {}, []))
+    names = [workload.name for workload in prepared.job.workloads]
+    staged = {member.workload.name for _, member in members if member.stages_an_output}
+    ways = {name: "staged" if name in staged else "fused" for name in names[:-1]} | {names[-1]: "last"}
+    return [entries[name] | {"chain": way} for name, way in ways.items()]
 
 
 def _workload(step: Step, member: Member, facts: Mapping[str, Any], results: list[str]) -> Card:

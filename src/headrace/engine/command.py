@@ -50,7 +50,9 @@ def run_command(job: Job) -> str:
     settings = job.settings.model_dump(mode="json", exclude_defaults=True, exclude={"overwrite"})
     for name, value in settings.items():
         words.append(f"--{name.replace('_', '-')}")
-        if value is not True:
+        if name == "save":
+            words.append(",".join(value))
+        elif value is not True:
             words.append(exact_bytes(value) if name in _SIZES else str(value))
     return shlex.join(words)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.devices.machine import Machine, find_machine
+from headrace.engine.chain.planning import plan_chain
 from headrace.engine.planning.memory import Budget, budget_of
 from headrace.engine.planning.passes import Pass, plan_passes
 from headrace.engine.planning.schedule import Schedule
@@ -21,6 +22,7 @@ from headrace.engine.resume.checks import changed_chunks, changed_rows, refuse_a
 from headrace.engine.resume.folder import Manifest, OutputFolder, nearest_existing
 from headrace.engine.resume.identity import (
     Identity,
+    chain_facts,
     differences,
     facts_from_json,
     job_differences,
@@ -160,7 +162,11 @@ def plan_job(job: Job, source: Group | None = None) -> Planned:
         job = settle_topology(job)
         source = open_source(job.store, job.source_options, cache=job.settings.cache)
     of_workloads, seen = workload_facts(job.workloads), Observations()
-    passes = plan_passes(job.workloads, WatchedSource(source, seen))
+    if job.settings.chain and len(job.workloads) > 1:
+        passes = plan_chain(job.workloads, WatchedSource(source, seen), job.settings.save)
+        of_workloads |= chain_facts(job.workloads, job.settings.save)
+    else:
+        passes = plan_passes(job.workloads, WatchedSource(source, seen))
     identity = make_identity(source_facts(source) | of_workloads, source.location, seen, passes)
     return Planned(job, source, passes, identity, seen, time.perf_counter() - started)
 
@@ -266,7 +272,9 @@ def _lay_out(
 def _schedule(
     step: Step, machine: Machine, budget: Budget, settings: Settings, preferred: Settings | None
 ) -> Schedule:
-    if step.stages_a_copy:  # The user sized batches for the workload, not for this copy.
+    if (
+        step.stages_a_copy and not step.work.members[0].fusion
+    ):  # The user sized batches for the workload, not for this copy.
         settings, preferred = settings.replace(batch_size=None, prefetch=None), None
     return step.scheduler(machine, budget).fit(settings, preferred)
 

@@ -71,6 +71,8 @@ def finish(
             )
         merged = {name: loaded(partial) for name, partial in merged.items()}
     with users_code(f"Finishing {member.name}"):
+        if member.fusion:
+            return member.fusion.finish(member, merged, source)
         return member.workload.finish(merged, member.plan, source)
 
 

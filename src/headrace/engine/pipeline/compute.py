@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.interface import Device, Stream
@@ -30,8 +31,9 @@ class Computer:
 
     def _uploaded(self, member: Member) -> dict[str, Array]:
         xp = self._device.xp
-        if member.setup:  # Here, so that no batch's time includes the loading.
-            member.setup.state(as_workloads_see(self._device))
+        for step in member.steps:
+            if step.setup:  # Here, so that no batch's time includes the loading.
+                step.setup.state(as_workloads_see(self._device))
         return {name: xp.asarray(value, order="C") for name, value in member.plan.constants.items()}
 
     @ranged("compute")
@@ -41,11 +43,14 @@ class Computer:
 
         def call_workloads() -> Outputs:
             outputs: Outputs = {}
+            computed: dict[str, Any] = {}
             for member in self._work.members:
                 inputs = {name: assembled()[wanted.key] for name, wanted in member.inputs.items()}
                 if self._work.copies_inputs(member):
                     inputs = {name: array.copy() for name, array in inputs.items()}
-                outputs |= compute_member(member, self._device, inputs, self._constants[member.name], region)
+                outputs |= compute_member(
+                    member, self._device, inputs, self._constants[member.name], region, computed
+                )
             return outputs
 
         stream, begun = lane.stream, time.perf_counter()
@@ -73,8 +78,25 @@ def compute_member(
     inputs: Mapping[str, Array],
     constants: Mapping[str, Array],
     region: Region,
+    computed: dict[str, Any] | None = None,
 ) -> Outputs:
+    """Members of one chain share in `computed` the workloads that they have done for this batch."""
     sides = dict(zip(member.plan.split, region, strict=True))
+    if member.fusion:
+        shared = {} if computed is None else computed
+        outputs = member.fusion.compute(member, device, inputs, constants, sides, shared)
+    else:
+        outputs = call_workload(member, device, inputs, constants, sides)
+    return {(member.name, name): arrays for name, arrays in outputs.items()}
+
+
+def call_workload(
+    member: Member,
+    device: Device,
+    inputs: Mapping[str, Array],
+    constants: Mapping[str, Array],
+    sides: Mapping[str, slice],
+) -> dict[str, tuple[Array, ...]]:
     lengths = {dim: side.stop - side.start for dim, side in sides.items()}
     seen = as_workloads_see(device)
     state = member.setup.state(seen) if member.setup else None
@@ -89,7 +111,7 @@ def compute_member(
                 f"{where} returned {found}. Return a dict with the keys {list(member.plan.outputs)}."
             )
         return {
-            (member.name, name): sink.checked(
+            name: sink.checked(
                 name,
                 pytorch.as_arrays(answer[name], device.xp),
                 lengths,

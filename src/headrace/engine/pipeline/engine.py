@@ -82,7 +82,7 @@ class Engine:
             self._writer = Writer(step, schedule, device, slabs or device, resources)
             self._committers = resources.enter_context(ThreadPoolExecutor(_COMMITTERS, "headrace commit"))
             computer = Computer(step.work, device, self._loader.lanes[0].stream)
-            if device.kind != "cuda" and any(member.setup for member in step.work.members):
+            if device.kind != "cuda" and any(member.setup for member in step.work.steps):
                 resources.enter_context(pytorch.one_thread())  # Only now, since `setup` may have imported it.
             stages = Stages(
                 self._loader.read, self._loader.decode, computer.compute, self._writer.write, Lane.release

@@ -44,8 +44,7 @@ def by_groups(work: Pass) -> Pass | None:
     """The pass with the groups as its first split dimension, if it can be cut so."""
     member, plan = work.members[0], work.members[0].plan
     # A user's subclass inherits the plan, but its `compute` may expect every group.
-    is_built_in = type(member.workload).__module__.startswith("headrace.workloads.")
-    if len(work.members) > 1 or not isinstance(plan, GroupedPlan) or not is_built_in:
+    if len(work.members) > 1 or not isinstance(plan, GroupedPlan) or not member.is_built_in:
         return None
     inputs = {name: _grouped_input(each, plan) for name, each in member.inputs.items()}
     return Pass((replace(member, plan=replace(plan, split=(plan.dim, *plan.split)), inputs=inputs),))

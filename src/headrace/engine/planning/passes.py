@@ -3,17 +3,41 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from headrace.engine.planning.inputs import Indexes, PlannedInput, plan_input
-from headrace.engine.sinks.base import Sink
+from headrace.engine.sinks.base import Sides, Sink
 from headrace.engine.sinks.registry import sink_class
 from headrace.errors import InputError, users_code
+from headrace.outputs import Partial
 from headrace.source import Source, Variable
-from headrace.workload import Plan, Workload
+from headrace.workload import Array, Finished, Plan, Workload
 from headrace.workloads.models.setup import Setup, new_setup
+
+
+class Fused(Protocol):
+    """The workloads of a chain that give a member's outputs. `engine.chain.fusion.Fusion` describes each method."""
+
+    @property
+    def steps(self) -> tuple["Member", ...]: ...
+
+    def sides(self, step: "Member", region: Sides) -> dict[str, slice]: ...
+
+    def compute(
+        self,
+        member: "Member",
+        device: Any,
+        inputs: Mapping[str, Array],
+        constants: Mapping[str, Array],
+        region: Sides,
+        computed: dict[str, Any],
+    ) -> dict[str, tuple[Array, ...]]: ...
+
+    def derived_reads(self, region: Sides) -> Iterator[tuple[str, str, list[Any]]]: ...
+
+    def finish(self, member: "Member", merged: Mapping[str, Partial], source: Source) -> Finished: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +59,22 @@ class Member:
     """What that state takes, on the host and again on a GPU."""
     state_digest: str | None = None
     """Stands for the state in the job's identity, where no parameter names its file."""
+    fusion: Fused | None = None
+    """In a chain. The plan then joins those of several workloads."""
+
+    @property
+    def steps(self) -> tuple["Member", ...]:
+        """The workloads that compute for the member, each with its own plan."""
+        return self.fusion.steps if self.fusion else (self,)
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self.workload).__module__.startswith("headrace.workloads.")
+
+    @property
+    def stages_an_output(self) -> bool:
+        """Whether it writes what later workloads of its chain read."""
+        return self.name == staged_name(self.workload.name)
 
     @property
     def main(self) -> PlannedInput:
@@ -84,6 +124,11 @@ class Pass:
     @property
     def split(self) -> tuple[str, ...]:
         return self.members[0].plan.split
+
+    @property
+    def steps(self) -> list[Member]:
+        """Every workload that computes in the pass, with its own plan. In a chain some write nothing."""
+        return list({step.name: step for member in self.members for step in member.steps}.values())
 
     @functools.cached_property
     def extent(self) -> tuple[int, ...]:
@@ -136,7 +181,7 @@ class Pass:
     def copies_inputs(self, member: Member) -> bool:
         """A user's code may work in place, as NumPy invites, and must not spoil what others still need."""
         shared = len(self.members) > 1 or len(self.fetches) < len(member.inputs)
-        return shared and not type(member.workload).__module__.startswith("headrace.workloads.")
+        return shared and not member.is_built_in and not member.fusion
 
     @property
     def core_bytes_per_second(self) -> float:
@@ -154,19 +199,24 @@ def earlier_name(member: Member) -> str:
     return f"{member.name} (earlier pass)"
 
 
+def staged_name(workload: str) -> str:
+    return f"{workload} (staged)"
+
+
 def plan_passes(workloads: Sequence[Workload], source: Source) -> list[Pass]:
     """The passes of a job, in the order in which they must run."""
     passes: list[Pass] = []
     groups: dict[Hashable, list[Member]] = {}
     for workload in workloads:
-        *earlier, member = _chain(workload.name, workload, source, final=True)
+        *earlier, member = plan_members(workload.name, workload, source, final=True)
         passes += [Pass((each,)) for each in earlier]
         axes = tuple(axis.key for axis in member.main.axes if axis.split is not None)
         groups.setdefault((member.main.variable.location, member.plan.split, axes), []).append(member)
     return passes + [Pass(tuple(members)) for members in groups.values()]
 
 
-def _chain(name: str, workload: Workload, source: Source, *, final: bool) -> list[Member]:
+def plan_members(name: str, workload: Workload, source: Source, *, final: bool) -> list[Member]:
+    """The planned workload, after the passes that it needs first."""
     setup = new_setup(workload)
     with users_code(f"Planning {name}", InputError):
         member = make_member(name, workload, workload.plan(source), final=final)
@@ -174,7 +224,7 @@ def _chain(name: str, workload: Workload, source: Source, *, final: bool) -> lis
         size_bytes, digest = setup.describe(member.plan.state_bytes)
         member = replace(member, setup=setup, state_bytes=size_bytes, state_digest=digest)
     earlier = member.plan.earlier
-    return [*(_chain(earlier_name(member), earlier, source, final=False) if earlier else ()), member]
+    return [*(plan_members(earlier_name(member), earlier, source, final=False) if earlier else ()), member]
 
 
 def make_member(name: str, workload: Workload, plan: Plan, *, final: bool) -> Member:

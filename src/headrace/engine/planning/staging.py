@@ -5,7 +5,7 @@ date. The staged copy has the same dates in smaller tiles.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,14 @@ from headrace.engine.planning.groups import by_groups, is_grouped
 from headrace.engine.planning.growth import with_short_tail
 from headrace.engine.planning.memory import Budget, lane_bytes, partial_bytes
 from headrace.engine.planning.part_layout import SMALL_INPUT_BYTES, Layout, choose_layout, largest_divisor
-from headrace.engine.planning.passes import Member, Pass, make_member
+from headrace.engine.planning.passes import Member, Pass, make_member, staged_name
 from headrace.engine.planning.room import check_room
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step, unfinished_store
 from headrace.engine.sinks.reductions import PARTIAL_COPIES
 from headrace.errors import BudgetError
 from headrace.settings import Settings
-from headrace.source import Variable
+from headrace.source import DERIVED, Variable
 from headrace.storage.opening import format_of
 from headrace.storage.reader import ChunkFormat
 from headrace.units import KiB, MiB, format_bytes
@@ -51,6 +51,7 @@ class StepMaker:
         self._formats: dict[str, ChunkFormat] = {}
 
     def steps(self, work: Pass) -> list[Step]:
+        work = self._reading_staged_outputs(work)
         if work.name not in self.decisions:  # A run that is under way has taken some of its room already.
             check_room(work, self.budget, self.folder)
         self._check_finish_fits(work)
@@ -65,6 +66,23 @@ class StepMaker:
         steps = [self._step(each, self.decisions.get(each.name)) for each in (*copies, staged)]
         self.decisions |= {step.name: asdict(step.layout) for step in steps}
         return steps
+
+    def _reading_staged_outputs(self, work: Pass) -> Pass:
+        """The pass with the place of each output that an earlier pass of its chain has staged."""
+        if not any(variable.derived_from for variable in work.variables):
+            return work
+        return Pass(tuple(_with_variables(member, self._where_staged) for member in work.members))
+
+    def _where_staged(self, variable: Variable) -> Variable:
+        if not variable.derived_from:
+            return variable
+        workload, _, path = variable.location.removeprefix(DERIVED).partition("/")
+        location = str(unfinished_store(self.folder, staged_name(workload)) / path)
+        self._formats[location] = _staged_format(variable.dtype, list(variable.chunks))
+        view = variable.opener and replace(
+            variable.opener, variable=self._where_staged(variable.opener.variable)
+        )
+        return replace(variable, location=location, opener=view)
 
     def _step(self, work: Pass, saved: dict[str, Any] | None = None) -> Step:
         layout = (
@@ -186,16 +204,22 @@ def _as_planned(work: Pass) -> list[Variable]:
 
 def _with_moved_inputs(member: Member, moved: Mapping[str, tuple[str, tuple[int, ...]]]) -> Member:
     """The member with each input at another location, in other chunks."""
-    inputs = {}
-    for key, wanted in member.plan.inputs.items():
-        location, chunks = moved[wanted.variable.location]
-        if location != wanted.variable.location:
-            wanted = replace(
-                wanted,
-                variable=replace(wanted.variable, location=location, chunks=chunks, opener=None, window=None),
-            )
-        inputs[key] = wanted
-    return make_member(member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final)
+
+    def move(variable: Variable) -> Variable:
+        location, chunks = moved[variable.location]
+        if location == variable.location:
+            return variable
+        return replace(variable, location=location, chunks=chunks, opener=None, window=None)
+
+    return _with_variables(member, move)
+
+
+def _with_variables(member: Member, change: Callable[[Variable], Variable]) -> Member:
+    inputs = {key: replace(each, variable=change(each.variable)) for key, each in member.plan.inputs.items()}
+    changed = make_member(
+        member.name, member.workload, replace(member.plan, inputs=inputs), final=member.final
+    )
+    return replace(member, plan=changed.plan, inputs=changed.inputs)
 
 
 def _chunks_within_tile(work: Pass, variable: Variable, tile: Mapping[int, int]) -> list[int]:

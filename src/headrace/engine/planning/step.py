@@ -38,7 +38,9 @@ class Step:
 
     @property
     def stages_a_copy(self) -> bool:
-        return not self.work.members[0].final and isinstance(self.work.members[0].workload, Copy)
+        """Whether it writes arrays only for later steps to read: a copy in other chunks, or a chain's output."""
+        member = self.work.members[0]
+        return not member.final and (isinstance(member.workload, Copy) or member.stages_an_output)
 
     @property
     def temporaries(self) -> Path:

@@ -93,7 +93,7 @@ def make_basis(step: Step, identity: Identity, seen: Observations) -> Basis:
             if axis.split is None:
                 columns[Key("whole", batch_input.variable.name, dim)] = [axis.extent]
     for key, value in facts_beside_the_input(identity.facts).items():
-        if key.kind != "plan" or any(key.subject == member.name for member in work.members):
+        if key.kind != "plan" or any(key.subject == member.name for member in work.steps):
             columns[key] = [value]
     labels = {variable.location: label for label, variable in seen.variables.items()}
     for member in work.members:
@@ -116,16 +116,30 @@ def growing_files(step: Step) -> dict[str, list[int]]:
 
 
 def _plan_columns(step: Step, member: Member, regions: Sequence[Region], identity: Identity) -> Columns:
-    plan, workload, digests = member.plan, member.workload, ValueDigests(type(member.workload))
-    outputs = [[name, _output_form(step, member, name)] for name in plan.outputs]
-    columns: Columns = {Key("outputs", member.name, ""): [digest([plan.split, outputs])]}
-    if plan.earlier:  # Its constants are only stand-ins.
+    outputs = [[name, _output_form(step, member, name)] for name in member.plan.outputs]
+    columns: Columns = {Key("outputs", member.name, ""): [digest([member.plan.split, outputs])]}
+    if member.plan.earlier:  # Its constants are only stand-ins.
         return columns | {Key("earlier", member.name, ""): [digest(identity.to_json())]}
-    rests_on = _trusted_rests_on(type(workload))
-    asked = regions[:1] if rests_on is Workload.rests_on else regions
-    for part, region in enumerate(asked):
+    places = [dict(zip(member.plan.split, region, strict=True)) for region in regions]
+    if member.fusion is None:
+        return columns | _use_columns(member, places, identity)
+    for each in member.steps:
+        columns |= _use_columns(each, [member.fusion.sides(each, sides) for sides in places], identity)
+    for sides in places:
+        for variable, name, (form, *positions) in member.fusion.derived_reads(sides):
+            taken = digest([form, [_positions_digest(along, None) for along in positions]])
+            columns.setdefault(Key("reads", variable, name), []).append(taken)
+    return columns
+
+
+def _use_columns(member: Member, places: Sequence[Mapping[str, slice]], identity: Identity) -> Columns:
+    """What a workload uses of its plan, for each part."""
+    plan, workload, digests = member.plan, member.workload, ValueDigests(type(member.workload))
+    rests_on, columns = _trusted_rests_on(type(workload)), Columns()
+    asked = places[:1] if rests_on is Workload.rests_on else places
+    for part, sides in enumerate(asked):
         with users_code(f"The rests_on of {member.name}", InputError):
-            used = dict(rests_on(workload, plan, dict(zip(plan.split, region, strict=True))))
+            used = dict(rests_on(workload, plan, sides))
         for name, value in (used | (workload.__pydantic_private__ or {})).items():
             key = Key("uses", member.name, str(name))
             if key not in columns:

@@ -129,6 +129,14 @@ def workload_facts(workloads: Sequence[Workload]) -> Facts:
     return facts
 
 
+def chain_facts(workloads: Sequence[Workload], saved: Sequence[str]) -> Facts:
+    """In a chain the order counts, and which results are written."""
+    *first, last = (workload.name for workload in workloads)
+    return {
+        WORKLOADS: [" then ".join([*(f"{name} (saved)" if name in saved else name for name in first), last])]
+    }
+
+
 def source_facts(source: Group) -> Facts:
     """How the source is read, and from which files. A Zarr store that is read whole has none of these facts."""
     facts: Facts = {Key("source", "", name): hide_secrets(value) for name, value in source.options.items()}
@@ -147,8 +155,9 @@ def make_identity(of_workloads: Facts, store: str, seen: Observations, passes: S
     labels = {variable.location: label for label, variable in seen.variables.items()}
     for work in passes:
         for variable in work.variables:
-            facts |= _encoding_facts(labels.get(variable.location, variable.name), variable)
-        for member in work.members:
+            if not variable.derived_from:
+                facts |= _encoding_facts(labels.get(variable.location, variable.name), variable)
+        for member in work.steps:
             facts |= _plan_facts(member)
             defaults |= {Key("parameter", member.name, name) for name in _at_default(member.workload)}
     return Identity(facts, frozenset(defaults))

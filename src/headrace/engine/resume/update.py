@@ -117,6 +117,10 @@ class Comparison:
             earlier = kept.get(earlier_name(member))
             if earlier and len(earlier.parts) < earlier.step.layout.grid.parts_total:
                 return _CAUSES["earlier"].format(subject=member.name)
+        if any(member.fusion for member in step.work.members) and any(
+            map(step.is_staged, step.work.variables)
+        ):
+            return "it reads what an earlier pass of the chain has staged"
         was_staged = self._found.decisions.get(f"{step.name} staging")
         if was_staged or step.stages_a_copy or any(map(step.is_staged, step.work.variables)):
             return "it reads a staged copy of the input, which more memory would make needless"

@@ -47,7 +47,7 @@ def search(source: Source, wanted: Input, counts: Callable[[NDArray[Any]], bool]
     """Look for stored values of which `counts` is true. None if there are some, or if it cannot look."""
     variable = wanted.variable
     chunk_bytes = math.prod(map(min, variable.chunks, variable.shape)) * variable.dtype.itemsize
-    if chunk_bytes > LARGEST_CHUNK_BYTES:
+    if chunk_bytes > LARGEST_CHUNK_BYTES or variable.derived_from:
         return None
     grid = [
         1 if isinstance(wanted.select.get(dim), int) else -(-size // chunk)

@@ -64,7 +64,7 @@ class Mask:
                 flags = np.where(tests[-1], flags, 0).astype(np.int64)
             unsigned = flags.view(f"u{flags.itemsize}")
             tests.append(unsigned & unsigned.dtype.type(self.dropped_bits) == 0)
-        return reduce(np.logical_and, tests)
+        return np.asarray(reduce(np.logical_and, tests))
 
     def kernel_input(
         self, batch: Batch, shape: tuple[int, ...]

@@ -82,7 +82,7 @@ def pack(step: Step, schedule: Schedule, settings: Settings) -> PickledStep:
     members = (replace(m, plan=replace(m.plan, labels={}, coordinates={})) for m in step.work.members)
     work = replace(step, work=Pass(tuple(members))), schedule, settings
     try:
-        return pack_with([member.workload for member in step.work.members], work, step.name)
+        return pack_with([member.workload for member in step.work.steps], work, step.name)
     except InputError:
         _check_inputs(step)
         raise

@@ -1,0 +1,1 @@
+"""Chains: workloads that read the array outputs of those before them."""

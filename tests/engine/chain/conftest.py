@@ -1,0 +1,1 @@
+from support.map_fixtures import write  # noqa: F401
