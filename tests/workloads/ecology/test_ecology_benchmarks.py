@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import ecology_jobs, ecology_kernels, raster_files
+from benchmarks import ecology_jobs, ecology_kernels, greening, raster_files
 
 
 def test_the_kernel_benchmark_agrees_with_its_baselines(device, capsys):
@@ -24,3 +24,10 @@ def test_the_file_benchmark_agrees_with_xarray(tmp_path):
         ["--device", "cpu", "--size", "64KiB", "--dates", "8", "--folder", str(tmp_path)]
     )
     assert all(found["headrace"] and found["xarray"] for found in figures.values())
+
+
+@pytest.mark.slow
+def test_the_greening_benchmark_agrees_with_xarray(tmp_path):
+    pytest.importorskip("rioxarray")
+    tiny = "--device cpu --side 64 --dates 30 --repeats 1 --folder"
+    assert set(greening.main([*tiny.split(), str(tmp_path)])) == {"headrace --direct", "xarray, threads"}
