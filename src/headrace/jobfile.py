@@ -29,6 +29,7 @@ from headrace.settings import TUNED, Settings, validated
 from headrace.sources.objects import ObjectName
 from headrace.units import parse_seconds
 from headrace.workload import Workload
+from headrace.workloads.ecology.rasters import from_folder
 
 Spec = dict[str, Any]
 """`workload`, `store`, `out`, `params`, and whichever other keys of a job file were given. Paths are absolute."""
@@ -279,6 +280,9 @@ def _merged_params(
             owner, _, name = key.rpartition(".")
             if value and owner in ("", workload.name) and isinstance(getattr(workload, name, None), Path):
                 params[key] = _absolute(value, folders[key])
+            elif owner in ("", workload.name) and name in type(workload).model_fields:
+                annotation = type(workload).model_fields[name].rebuild_annotation()
+                params[key] = from_folder(annotation, value, folders[key])
     return params
 
 

@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import headrace
+from headrace.jobfile import job_of, job_spec
 from support.rasters import after, cube, noise, write_raster
 
 SHAPE = (5, 6, 7)
@@ -74,3 +75,13 @@ def test_masks_that_cannot_work_are_refused(write, refusal):
 def test_bits_that_drop_everything_are_reported(run, write):
     _, result = run("focal", write(scenes(qa=FLAGS | 8)), variable="v", mask="qa", drop_bits=3)
     assert any("keeps no value anywhere" in warning for warning in result.card["warnings"])
+
+
+def test_a_mask_in_a_job_file_counts_from_that_file(tmp_path):
+    (folder := tmp_path / "jobs.d").mkdir()
+    (folder / "land.zarr").mkdir()
+    text = 'workload = "focal,trend"\nstore = "in"\nout = "out"\n[params]\n'
+    text += 'focal.mask = "land.zarr/land"\ntrend.mask = "qa"'
+    (folder / "job.toml").write_text(text)
+    masks = [workload.mask for workload in job_of(job_spec(folder / "job.toml")).workloads]
+    assert masks == [str(folder / "land.zarr" / "land"), "qa"]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator
@@ -101,6 +101,27 @@ def _path_as_text(value: Any) -> Any:
 
 VariableName = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_from_anywhere)]
 """A parameter for `find_variable`."""
+
+
+def from_folder(annotation: Any, value: Any, folder: os.PathLike[str]) -> Any:
+    """A parameter's value, with each `VariableName` that names a store or file in `folder` as its path there."""
+    if not _holds_variable_names(annotation):
+        return value
+    if isinstance(value, dict):
+        return {key: from_folder(annotation, each, folder) for key, each in value.items()}
+    if isinstance(value, list):
+        return [from_folder(annotation, each, folder) for each in value]
+    if not isinstance(value, str) or "://" in value:
+        return value
+    place = os.path.join(folder, value)  # noqa: PTH118
+    found = _store_and_name(place)
+    return place if found and len(found[0]) > len(os.fspath(folder)) else value
+
+
+def _holds_variable_names(annotation: Any) -> bool:
+    return getattr(annotation, "func", None) is _from_anywhere or any(
+        map(_holds_variable_names, get_args(annotation))
+    )
 
 
 def find_variable(source: Source, name: str) -> Variable:
