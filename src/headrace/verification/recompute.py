@@ -83,7 +83,9 @@ def _read(variable: Variable, positions: list[NDArray[np.int64]], source: Source
     index = tuple(map(_as_index, positions))
     if variable.opener is None and variable.window is None and Path(variable.location).is_dir():
         return np.asarray(zarr.open_array(variable.location, mode="r").oindex[index], variable.dtype)
-    if isinstance(variable.opener, PickedChunks):  # No source knows such a view.
+    if (
+        isinstance(variable.opener, PickedChunks) and not variable.derived_from
+    ):  # No source knows such a view.
         with closing(open_reader(variable.whole)) as reader:
             return ValueReader(variable.whole, reader).read(stored_index(variable, index))
     # Remote stores, archives and the field's own files are opened as the run opened them.

@@ -15,6 +15,7 @@ from headrace.engine.planning.inputs import plan_input
 from headrace.engine.sinks.base import Sides
 from headrace.errors import InputError
 from headrace.source import Coordinate, Source, Variable
+from headrace.storage.picked_chunks import PickedChunks
 from headrace.workload import Input
 
 
@@ -83,6 +84,8 @@ class ChainSource:
         """An earlier workload's output is computed on the CPU, for the box around the positions asked for."""
         if not variable.derived_from:
             return self._source.read(variable, index)
+        if isinstance(variable.opener, PickedChunks):
+            return self._read_picked(variable.opener, _chosen(index, variable.shape))
         owner, output = variable.derived_from
         member, dims = self._links[owner].member, self._links[owner].arrays[output].dims
         if member.plan.earlier and owner not in self._constants:
@@ -106,6 +109,18 @@ class ChainSource:
         for axis in reversed(range(len(dims))):
             values = values.take(chosen[axis] - (sides[dims[axis]].start if dims[axis] in sides else 0), axis)
         return np.asarray(values)
+
+    def _read_picked(self, picked: PickedChunks, chosen: list[NDArray[Any]]) -> NDArray[Any]:
+        """What lies beyond the variable's edge repeats the edge, since it may hold anything."""
+        variable, chunks = picked.variable, []
+        for place in picked.places[chosen[0]]:
+            index = chosen[1:]
+            for axis, number in zip(picked.axes, place, strict=True):
+                index[axis] = np.minimum(
+                    number * variable.chunks[axis] + index[axis], variable.shape[axis] - 1
+                )
+            chunks.append(self.read(variable, tuple(index)))
+        return np.stack(chunks)
 
     def _input(self, asked: Input, split: tuple[str, ...], sides: Sides) -> NDArray[Any]:
         # `read` counts positions within a window, and the engine within the stored array.

@@ -14,6 +14,7 @@ import numpy as np
 
 from headrace import pieces
 from headrace.devices.machine import Machine
+from headrace.engine.planning.bands import with_joined_bands
 from headrace.engine.planning.grid import Coverage, growing_dimension
 from headrace.engine.planning.groups import by_groups, is_grouped
 from headrace.engine.planning.growth import with_short_tail
@@ -60,12 +61,18 @@ class StepMaker:
             grouped = self._grouped_step(work)
             if grouped:
                 self.decisions[layout_key(grouped.work)] = asdict(grouped.layout)
-                return [grouped]
+                return [self._decoding_once(grouped)]
             self.decisions[staging] = self._staged_chunks(work)
         copies, staged = self._staged(work, self.decisions[staging])
         steps = [self._step(each, self.decisions.get(each.name)) for each in (*copies, staged)]
         self.decisions |= {step.name: asdict(step.layout) for step in steps}
-        return steps
+        return [*steps[:-1], self._decoding_once(steps[-1])]
+
+    def _decoding_once(self, step: Step) -> Step:
+        work = with_joined_bands(step.work)
+        return replace(
+            step, work=work, formats={each.location: self._format(each) for each in work.variables}
+        )
 
     def _reading_staged_outputs(self, work: Pass) -> Pass:
         """The pass with the place of each output that an earlier pass of its chain has staged."""
