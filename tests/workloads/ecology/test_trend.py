@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 from scipy import stats
 
+from headrace.workloads.ecology.temporal.short_trends import MOST_DATES, fit_short_rows
 from headrace.workloads.ecology.temporal.theil_sen import fit_rows
 from support.rasters import after, close, cube, noise
 
@@ -149,3 +150,13 @@ def test_a_mask_that_cannot_apply_is_refused(refusal, write):
     assert "different grids" in refusal("trend", store, variable="v", mask="coarse")
     assert "holds uint8" in refusal("trend", store, variable="v", mask="cloud", keep=[-1])
     assert "there is no mask" in refusal("trend", store, variable="v", keep=[4])
+
+
+@pytest.mark.parametrize("dates", [1, 2, 7, MOST_DATES])
+def test_the_path_for_short_series_gives_the_numbers_of_the_compiled_one(dates):
+    random = np.random.default_rng(dates)
+    choices = np.float32([np.nan, np.nan, np.inf, 0, 1, 1, *random.normal(size=9)])
+    series, years = random.choice(choices, (3000, dates)), np.sort(random.integers(0, 30, dates)) / 7
+    series[0], series[1] = np.nan, 1
+    found, expected = (fit(series, years, -0.5, 3.0) for fit in (fit_short_rows, fit_rows))
+    np.testing.assert_allclose(found, expected, rtol=1e-14)

@@ -1,5 +1,6 @@
 """Theil-Sen slope and Mann-Kendall test for each pixel."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from headrace.source import Source, Variable
 from headrace.workload import Array, Batch, Plan, Tolerance
 from headrace.workloads.ecology.rasters import coordinates_without, described, float_type
 from headrace.workloads.ecology.temporal.series import SeriesWorkload
+from headrace.workloads.ecology.temporal.short_trends import MOST_DATES, fit_short_rows
 from headrace.workloads.ecology.temporal.time_steps import required_steps
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
@@ -81,8 +83,11 @@ class Trend(SeriesWorkload):
         )
 
     def compute(self, batch: Batch) -> dict[str, Any]:
-        from headrace.workloads.ecology.temporal.theil_sen import fit_rows  # Numba takes a second to import
+        fit_rows: Callable[..., Array] = fit_short_rows
+        if len(batch["values"]) > MOST_DATES:
+            from headrace.workloads.ecology.temporal import theil_sen  # Numba takes a second to import
 
+            fit_rows = theil_sen.fit_rows
         results, scaling = _empty(batch), batch.context.scaling
         for block, values in self._pixel_blocks(batch, batch.context):
             found = fit_rows(values, batch.constants["years"], scaling.scale, scaling.offset)
