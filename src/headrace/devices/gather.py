@@ -1,7 +1,7 @@
 """How a batch is picked out of the whole chunks that cover it, and the NumPy way to do so."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,7 @@ def gather_on_host(decoded: NDArray[np.uint8], gather: Gather) -> NDArray[Any]:
     view: NDArray[Any] | None = gather.view(decoded)
     if view is not None:
         return view
-    values = _joined(decoded, gather)
+    values, gather = _joined(decoded, gather)
     # Shrink first, so that the axes that must be copied copy less.
     for axis in sorted(range(values.ndim), key=lambda i: len(gather.positions[i]) / values.shape[i]):
         values = _taken(values, axis, gather.positions[axis])
@@ -114,12 +114,25 @@ def gather_on_host(decoded: NDArray[np.uint8], gather: Gather) -> NDArray[Any]:
     return values
 
 
-def _joined(decoded: NDArray[np.uint8], gather: Gather) -> NDArray[Any]:
+def _joined(decoded: NDArray[np.uint8], gather: Gather) -> tuple[NDArray[Any], Gather]:
+    """The chunks as one array, and the gather with its positions in that. Joining copies, so runs are cut out first."""
     rank = len(gather.grid)
     shape = (*gather.grid, *(gather.chunks[axis] for axis in gather.chunk_order))
     blocks = decoded[: math.prod(shape) * gather.stored.itemsize].view(gather.stored).reshape(shape)
     paired = [i for axis in range(rank) for i in (axis, rank + gather.chunk_order.index(axis))]
-    return blocks.transpose(paired).reshape([n * c for n, c in zip(gather.grid, gather.chunks, strict=True)])
+    index, positions = [slice(None)] * 2 * rank, list(gather.positions)
+    for axis, (along, chunk) in enumerate(zip(gather.positions, gather.chunks, strict=True)):
+        run = along.run
+        if run and len(run) == len(along):
+            first, last = run[0] // chunk, run[-1] // chunk
+            origin = run[0] if first == last else first * chunk
+            index[2 * axis] = slice(first, last + 1)
+            if first == last:
+                index[2 * axis + 1] = slice(run[0] % chunk, run[-1] % chunk + 1)
+            positions[axis] = Positions(run=range(run.start - origin, run.stop - origin, run.step))
+    blocks = blocks.transpose(paired)[(*index, ...)]
+    lengths = [blocks.shape[2 * axis] * blocks.shape[2 * axis + 1] for axis in range(rank)]
+    return blocks.reshape(lengths), replace(gather, positions=tuple(positions))
 
 
 def _taken(values: NDArray[Any], axis: int, positions: Positions) -> NDArray[Any]:

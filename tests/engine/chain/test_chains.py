@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace import Finished, Input, Plan, Sum, Tiles, Tunable, Workload
+from headrace.engine.pipeline import strips
 from headrace.errors import InputError
 from headrace.workloads.ecology.calc import Calc
 from headrace.workloads.ecology.composite import Composite
@@ -27,6 +28,12 @@ from support.updates import assert_as_fresh
 GREENING = "ndvi,composite,trend"
 PARAMS = {"mask": "qa", "drop_bits": 1, "period": "year", "statistics": "median"}
 SMALL_PARTS = {"part_size": "1B"}
+
+
+@pytest.fixture(autouse=True)
+def _narrow_strips(monkeypatch):
+    monkeypatch.setattr(strips, "STRIP_VALUES", 100)
+    monkeypatch.setattr(strips, "_STRIP_IN_HALOS", 0)
 
 
 def scenes(days=range(0, 1500, 130), rows=7):
@@ -185,6 +192,12 @@ def test_halos_add_up_and_saved_results_lose_them_again(write, tmp_path, device)
     steps = [Ndvi(), Focal(window=5, statistics="mean"), Lopsided(boundary="mirror")]
     result = assert_as_one_by_one(steps, write(scenes(), y=2, x=5), tmp_path, device, ["ndvi"], **SMALL_PARTS)
     assert ways(result) == ["fused", "fused", "last"]
+
+
+@pytest.mark.parametrize("last", [Convolve(weights={"y": [1, 2, 3]}), Composite(period="year"), Trend()])
+def test_the_strips_of_a_batch_join_up(last, write, tmp_path):
+    steps = [Ndvi(), Focal(window=5, statistics="mean"), last]
+    assert_as_one_by_one(steps, write(scenes(), time=1, y=3, x=5), tmp_path, "cpu", batch_size="1MiB")
 
 
 @pytest.mark.parametrize(("middle", "cause"), [(ByDate(), "along time"), (Scaled(), "earlier pass")])

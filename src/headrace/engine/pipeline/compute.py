@@ -8,6 +8,7 @@ from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.interface import Device, Stream
 from headrace.engine.metrics.record import Record
 from headrace.engine.pipeline.load import Lane, Loaded
+from headrace.engine.pipeline.strips import joined, narrowed, strips_of
 from headrace.engine.planning.inputs import Region
 from headrace.engine.planning.passes import Member, Pass
 from headrace.engine.sinks.base import Key
@@ -36,22 +37,37 @@ class Computer:
                 step.setup.state(as_workloads_see(self._device))
         return {name: xp.asarray(value, order="C") for name, value in member.plan.constants.items()}
 
+    def _outputs(self, arrays: Mapping[object, Array], region: Region) -> Outputs:
+        outputs: Outputs = {}
+        computed: dict[str, Any] = {}
+        for member in self._work.members:
+            inputs = {name: arrays[wanted.key] for name, wanted in member.inputs.items()}
+            if self._work.copies_inputs(member):
+                inputs = {name: array.copy() for name, array in inputs.items()}
+            outputs |= compute_member(
+                member, self._device, inputs, self._constants[member.name], region, computed
+            )
+        return outputs
+
+    def _of_strip(self, loaded: Loaded, region: Region, strip: Region) -> Outputs:
+        arrays: dict[object, Array] = {}
+        for wanted in self._work.inputs:
+            decoded, gather = loaded.gathers[wanted.key]
+            arrays[wanted.key] = self._device.gather(decoded, narrowed(gather, wanted, region, strip))
+        return self._outputs(arrays, strip)
+
     @ranged("compute")
     def compute(self, lane: Lane, loaded: Loaded, region: Region, record: Record) -> Outputs:
+        strips = strips_of(self._work, region) if self._device.kind != "cuda" else [region]
+
         def assemble() -> dict[object, Array]:
-            return {key: self._device.gather(*chunks) for key, chunks in loaded.gathers.items()}
+            gathers = loaded.gathers if len(strips) == 1 else {}
+            return {key: self._device.gather(*chunks) for key, chunks in gathers.items()}
 
         def call_workloads() -> Outputs:
-            outputs: Outputs = {}
-            computed: dict[str, Any] = {}
-            for member in self._work.members:
-                inputs = {name: assembled()[wanted.key] for name, wanted in member.inputs.items()}
-                if self._work.copies_inputs(member):
-                    inputs = {name: array.copy() for name, array in inputs.items()}
-                outputs |= compute_member(
-                    member, self._device, inputs, self._constants[member.name], region, computed
-                )
-            return outputs
+            if len(strips) == 1:
+                return self._outputs(assembled(), region)
+            return joined(self._work, strips, [self._of_strip(loaded, region, strip) for strip in strips])
 
         stream, begun = lane.stream, time.perf_counter()
         start = stream.mark()
