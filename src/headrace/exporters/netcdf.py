@@ -15,7 +15,10 @@ from headrace.exporters.blocks import BLOCK_BYTES, Advance, read_blocks
 from headrace.source import Coordinate, Source, Variable
 from headrace.storage.zarr import cf
 
-_WIDENED = {np.dtype(bool): np.dtype(np.uint8), np.dtype(np.float16): np.dtype(np.float32)}
+_WIDENED: dict[Any, np.dtype[Any]] = {
+    np.dtype(bool): np.dtype(np.uint8),
+    np.dtype(np.float16): np.dtype(np.float32),
+}
 """Types that NetCDF lacks."""
 
 

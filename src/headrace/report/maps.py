@@ -133,7 +133,8 @@ def _window(variable: Variable, dims: tuple[str, ...], chunks: int) -> dict[str,
 
 def _values(source: Source, plane: Plane) -> tuple[NDArray[Any], Census]:
     """The values that are drawn, and a census of all in the plane. Each thread holds a few chunks at a time."""
-    variable, cuts = plane.variable, []
+    variable = plane.variable
+    cuts: list[list[slice]] = []
     for dim, shown in plane.shown.items():
         length = variable.chunks[variable.dims.index(dim)]
         if len(cuts) == len(plane.shown) - 1:

@@ -148,6 +148,23 @@ def test_a_continent_covers_a_utm_map_and_the_far_side_of_the_earth_does_not(tab
     ]
 
 
+@pytest.mark.parametrize(
+    ("crs", "step", "side"),
+    [
+        ("ESRI:54009", 1e6, 37),
+        ("EPSG:3413", 1e5, 60),
+        ("+proj=ob_tran +o_proj=longlat +o_lat_p=39 +lon_0=18", 1, 60),
+    ],
+)
+def test_polygons_land_on_global_polar_and_rotated_maps(table, write, tmp_path, crs, step, side):
+    corner = step * side / 2
+    store = write(on_utm(pyproj.CRS(crs).to_wkt(), step, -corner, corner, v=np.ones((side, side))))
+    north = shapely.box(10, 70, 20, 75)
+    for name, own in (("a.gpkg", "EPSG:4326"), ("b.gpkg", "EPSG:3857")):
+        found = table(store, write_features(tmp_path / name, [projected(north, own, "EPSG:4326")], own))
+        close(found["count"], [projected(north, crs, "EPSG:4326").area / step**2])
+
+
 @pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:3857"])
 def test_by_area_the_mean_sine_of_the_latitude_north_of_the_equator_is_the_integrals(table, write, crs):
     step = 0.1 if crs == "EPSG:4326" else 14_000

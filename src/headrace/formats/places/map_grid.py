@@ -57,7 +57,7 @@ class MapAxis:
         steps = (coordinates - self.edges[0]) / self.step
         whole = np.rint(steps)
         with np.errstate(invalid="ignore"):
-            return np.where(np.abs(steps - whole) < 1e-8, whole, steps)
+            return np.asarray(np.where(np.abs(steps - whole) < 1e-8, whole, steps))
 
     def pixels(self, coordinates: NDArray[Any]) -> NDArray[np.int64]:
         """The pixel that holds each coordinate, or -1. One on an edge belongs to the later pixel, as in GDAL."""

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, require
-from headrace.formats.places.map_grid import MapGrid, parse_crs, transform, transformer
+from headrace.formats.places.map_grid import WGS84, MapGrid, parse_crs, transform, transformer
 from headrace.formats.places.placing import TURN_DEGREES, both_extents, check_degrees, pixels_at
 from headrace.formats.places.vectors import Warn, read_features
 
 MOST_VERTICES = 100_000_000
-_WIDE_DEGREES = 20
+_WIDE_DEGREES, _DENSE_DEGREES = 20, 0.1
 _SWAP_ADVICE = "Swap them back, for example with QGIS's 'Swap X and Y coordinates'."
 _ABSENT, _POLYGON, _MULTIPOLYGON = -1, 3, 6
 
@@ -54,12 +54,14 @@ def read_zones(
     )
     own_crs = features.crs if crs is None else parse_crs(crs, "the parameter crs")
     if own_crs is not None and own_crs.is_geographic:
-        check_degrees(path, *shapely.get_coordinates(shapes).T, _SWAP_ADVICE)
+        x, y = shapely.get_coordinates(shapes).T
+        check_degrees(path, x, y, _SWAP_ADVICE)
     shapes = _valid(path, _only_polygons(path, shapes, ids), ids, repair, warn)
     is_empty = shapely.get_num_coordinates(shapes) == 0
     if is_empty.any():
         warn(f"{_some(ids, is_empty, path)} no polygon, and so no pixels.")
-    return Zones(path, *_joined(path, ids, np.where(is_empty, None, shapes), warn), own_crs)
+    shapes[is_empty] = None
+    return Zones(path, *_joined(path, ids, shapes, warn), own_crs)
 
 
 def _some(ids: NDArray[Any], chosen: NDArray[np.bool_], path: Path) -> str:
@@ -133,7 +135,7 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
     _check_crs(zones, grid, warn)
     is_projected_anew = zones.crs is not None and not zones.crs.equals(grid.crs, ignore_axis_order=True)
     parts, zone_of_part = shapely.get_parts(zones.shapes, return_index=True)
-    if is_projected_anew and not grid.is_geographic:
+    if is_projected_anew and not _is_plain_degrees(grid.crs):
         parts, origins = _near(parts, zones.crs, grid)
         zone_of_part = zone_of_part[origins]
     rings, part_of_ring = shapely.get_rings(parts, return_index=True)
@@ -142,7 +144,8 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
     zone_of_ring = zone_of_part[part_of_ring]
     is_lost = ~np.isfinite(x + y)
     if not is_lost.any() and is_projected_anew and grid.is_geographic:
-        x, is_lost = _unwrapped(x, vertices[:, 0] if zones.crs.is_geographic else None, ring_of_vertex)
+        only_shifts = _is_plain_degrees(zones.crs) and _is_plain_degrees(grid.crs)
+        x, is_lost = _unwrapped(x, vertices[:, 0] if only_shifts else None, ring_of_vertex)
     if is_lost.any():
         chosen = np.isin(np.arange(len(zones.ids)), zone_of_ring[ring_of_vertex[is_lost]])
         raise InputError(
@@ -163,30 +166,48 @@ def _check_crs(zones: Zones, grid: MapGrid, warn: Warn) -> None:
         raise InputError(f"{zones.path} has no CRS. {remedy} the CRS, as with -p crs=EPSG:4326.")
 
 
+def _is_plain_degrees(crs: Any) -> bool:
+    """Longitudes and latitudes, and not those about a rotated pole."""
+    return bool(crs.is_geographic and not crs.is_derived)
+
+
 def _near(parts: NDArray[Any], crs: Any, grid: MapGrid) -> tuple[NDArray[Any], NDArray[Any]]:
     """The polygons around a projected map, and where each came from.
 
     A projection tears what lies on the far side of the Earth, and the pieces could land on the map. For the same
-    reason a polygon of a continent's size is cut to the map's surroundings, and gets a vertex every tenth degree.
+    reason a polygon in degrees of a continent's size is cut to the map's surroundings, and gets more vertices.
     """
-    shapely, (left, right), (bottom, top) = require("shapely", "geo"), grid.x.span, grid.y.span
-    west, south, east, north = transformer(grid.crs, crs).transform_bounds(left, bottom, right, top, 100)
-    if not crs.is_geographic or not np.isfinite([west, south, east, north]).all():
-        return parts, np.arange(len(parts))
-    east += TURN_DEGREES if east < west else 0
-    is_global = max(east - west, 2 * (north - south)) > TURN_DEGREES / 2  # Then its rim may say little of it.
-    west, south, east, north = (
-        (-540, -91, 540, 91) if is_global else (west - 1, south - 1, east + 1, north + 1)
-    )
-    turns = np.array([-TURN_DEGREES, 0, TURN_DEGREES])
-    around = shapely.union_all(shapely.box(west + turns, south, east + turns, north))
-    shapely.prepare(around)
+    shapely, around = require("shapely", "geo"), _surroundings(grid)
+    if not _is_plain_degrees(crs):
+        to_degrees = transformer(crs, parse_crs(WGS84, "the Earth")).transform
+        bounds = shapely.bounds(shapely.transform(parts, to_degrees, interleaved=False))
+        # Bounds say nothing of a polygon that may cross 180° or hold a pole.
+        is_unknown = ~np.isfinite(bounds).all(axis=1) | (bounds[:, 2] > bounds[:, 0] + TURN_DEGREES / 2)
+        near = np.flatnonzero(is_unknown | shapely.intersects(around, shapely.box(*bounds.T)))
+        return parts[near], near
     near = np.flatnonzero(shapely.intersects(around, parts))
     parts, bounds = parts[near], shapely.bounds(parts[near])
     is_wide = (bounds[:, 2:] - bounds[:, :2]).max(axis=1) > _WIDE_DEGREES
-    parts[is_wide] = shapely.segmentize(shapely.intersection(parts[is_wide], around), 0.1)
+    parts[is_wide] = shapely.segmentize(shapely.intersection(parts[is_wide], around), _DENSE_DEGREES)
     pieces, origins = shapely.get_parts(parts, return_index=True)
     return pieces, near[origins]
+
+
+def _surroundings(grid: MapGrid) -> Any:
+    """A box in degrees around a projected map, and its copies a turn to the east and west."""
+    shapely, degrees = require("shapely", "geo"), parse_crs(WGS84, "the Earth")
+    (left, right), (bottom, top) = grid.x.span, grid.y.span
+    west, south, east, north = transformer(grid.crs, degrees).transform_bounds(left, bottom, right, top, 100)
+    east += TURN_DEGREES if east < west else 0
+    # The bounds come from the map's rim, which says little if it leaves the Earth.
+    corners = np.array([[left, left, right, right], [bottom, top, bottom, top]])
+    there_and_back = transform(degrees, grid.crs, *transform(grid.crs, degrees, *corners))
+    if not np.allclose(there_and_back, corners, 0, max(abs(grid.x.step), 1)):
+        west, south, east, north = -180, -90, 180, 90
+    turns = np.array([-TURN_DEGREES, 0, TURN_DEGREES])
+    around = shapely.union_all(shapely.box(west - 1 + turns, south - 1, east + 1 + turns, north + 1))
+    shapely.prepare(around)
+    return around
 
 
 def _unwrapped(

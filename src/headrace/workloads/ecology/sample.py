@@ -302,7 +302,8 @@ def _apart(source: Source, points: Points, taken: set[str]) -> Columns:
 
 def _blocks(sampling: _Sampling, arrays: Partial) -> Iterator[Columns]:
     """`arrays` have a row for each date of each point that was read, and may lie on disk."""
-    date_count, read_before = sampling.date_count, np.cumsum(sampling.is_read) - sampling.is_read
+    date_count = sampling.date_count
+    read_before: Indexes = np.cumsum(sampling.is_read) - sampling.is_read
     width = len(sampling.own_columns) + sum(len(each.names) for each in sampling.values.values())
     step, total = max(_BLOCK_VALUES // width, 256), len(sampling.is_read) * date_count
     for start in range(0, total, step):

@@ -201,6 +201,8 @@ def _of_stack(
     dtype = _float_type([stack])
     along = stack.dim(dim) if dim is not None else _feature_dim(source, model, stack, names)
     labels, select = _labels(source, stack, along, names), {}
+    if names and names[0] not in labels and names[0].removeprefix(f"{stack.name}_") in labels:
+        labels = [f"{stack.name}_{label}" for label in labels]  # As `sample` names its columns.
     absent = [name for name in names or () if name not in labels]
     if names and not absent:
         select, labels = {along: [labels.index(name) for name in names]}, list(names)
@@ -228,6 +230,13 @@ def _of_stack(
 
 def _feature_dim(source: Source, model: Model, stack: Variable, names: Sequence[str] | None) -> str:
     labelled = [dim for dim in stack.dims if names and names[0] in _text_labels(source, stack, dim)]
+    if not labelled and names and names[0].startswith(f"{stack.name}_"):
+        wanted = [name.removeprefix(f"{stack.name}_") for name in names]
+        labelled = [
+            dim
+            for dim in stack.dims
+            if any(set(wanted) <= set(labels) for labels in _labellings(source, stack, dim, "OSTUiu"))
+        ]
     called = [dim for dim in stack.dims if dim.lower() in _FEATURE_DIMS]
     if labelled or called or len(stack.dims) <= 2:
         return (labelled or called or [stack.dims[-1]])[0]

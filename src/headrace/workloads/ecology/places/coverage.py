@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from headrace.jit import entry, inlined, inner
 
-Floats, Indexes = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.int64]
 
 SPAN_COLUMNS = 3
 LONGEST_SPAN = 64

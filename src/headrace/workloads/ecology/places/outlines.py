@@ -12,7 +12,8 @@ from headrace.formats.places.placing import TURN_DEGREES
 from headrace.formats.places.polygons import Rings
 from headrace.workloads.ecology.places.coverage import FAINT_SHARE, SPAN_COLUMNS, find_spans
 
-Floats, Indexes = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.int64]
 
 GROUP_SPANS = 1 << 18
 """A batch's spans come in groups of this many, unless one zone has more. So overlapping zones cost no memory."""
