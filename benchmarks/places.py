@@ -5,6 +5,7 @@ python -m benchmarks.places [zonal] [memory] [--device cpu] [--polygons N] [--da
 zonal: both sides read the same deflate GeoTIFFs, a date to a file, and the same GeoPackage of Voronoi cells, and give
 count, sum, mean, std, min and max. exactextract gets its quicker strategy, and the dates are shared among all cores.
 memory: the peak of each command, in a process of its own, on one map and on one of ten times the area.
+The batch size is fixed, or the larger job would choose larger batches.
 """
 
 import argparse
@@ -122,6 +123,7 @@ def zonal(folder, options):
         print(
             f"  {kind} seconds: headrace {ours[kind]:.2f}, exactextract {theirs[kind]:.2f}, lead {lead:.1f}"
         )
+    print(f"  lead in wall time over exactextract on one core: {theirs['processor'] / ours['wall']:.1f}")
     return {"headrace": ours, "exactextract": theirs}
 
 
@@ -132,7 +134,7 @@ def memory(folder, options):
         write_scenes(place / "scenes", options.memory_dates, side)
         seeds = write_zones(place / "zones.gpkg", options.polygons, side)
         np.savetxt(place / "points.csv", seeds, "%.2f", ",", header="x,y", comments="")
-        run = f"headrace.run({{!r}}, 'scenes', {{!r}}, params={{!r}}, device={options.device!r}, host_memory='256MiB')"
+        run = f"headrace.run({{!r}}, 'scenes', {{!r}}, params={{!r}}, device={options.device!r}, batch_size='8MiB')"
         calls = {
             "zonal": run.format("zonal", "zonal", {"zones": "zones.gpkg"}),
             "sample": run.format("sample", "sample", {"points": "points.csv", "crs": CRS}),

@@ -97,3 +97,5 @@ def test_the_benchmark_compares_answers_at_a_tiny_size():
 
     tiny = "zonal --device cpu --polygons 9 --dates 3 --side 40 --processes 1"
     assert places.main(tiny.split())["zonal"]["exactextract"]["processor"] > 0
+    peaks = places.main(["memory", *tiny.split()[1:]])["memory"]
+    assert [name for name, (small, large) in peaks.items() if large > 1.2 * small] == []

@@ -114,6 +114,16 @@ def test_a_polygon_on_pixel_edges_touches_no_neighbour_and_a_tiny_one_counts(tab
     close(found["count"], [4, 1e-12], 1e-5, 0)
 
 
+def test_an_infinity_gives_what_it_gives_in_numpy_and_packed_values_are_scaled(table, write, tmp_path):
+    zones, values = write_features(tmp_path / "zones.gpkg", [SQUARE]), np.ones((2, 4, 4))
+    values[0, 1, 1], values[1, 1, 1], values[1, 2, 2] = np.inf, np.nan, 4
+    dataset = on_utm(v=values)
+    dataset["v"].attrs |= {"scale_factor": -2.0, "add_offset": 1.0}
+    expected = [[4, -np.inf, -np.inf, np.nan, -np.inf, -1], [3, -9, -3, 8**0.5, -7, -1]]
+    for chunk in (2, 4):
+        close(table(write(dataset, x=chunk), zones, {"batch_size": 1})[STATISTICS], expected)
+
+
 def test_ids_are_sorted_joined_and_kept_without_pixels(table, small, tmp_path):
     far, beside = shapely.box(0, 0, 1, 1), shapely.box(LEFT + 20, TOP - 30, LEFT + 40, TOP - 10)
     shapes, names = [SQUARE, far, None, beside], ["Öst", "far", "none", "Öst"]

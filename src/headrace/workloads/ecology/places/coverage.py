@@ -142,39 +142,59 @@ def find_spans(
     return len(windows), count
 
 
-@entry
 def tally_spans(values: NDArray[Any], areas: Floats, spans: Indexes, shares: Floats, tallies: Floats) -> None:
     """The reference of span_tallies.cu. `values` is (layers, pixels), and `tallies` (layers, zones, 5).
 
     A value's weight is its share, times its pixel's area unless `areas` is empty.
     """
-    first = 0
-    while first < len(spans):
-        end, zone = first + 1, spans[first, 0]
-        while end < len(spans) and spans[end, 0] == zone:
-            end += 1
+    pixels, weights = np.empty(values.shape[1], np.uint64), np.empty(values.shape[1])
+    _tally_zones(values, areas, spans, shares, pixels, weights, tallies)
+
+
+@entry
+def _tally_zones(
+    values: NDArray[Any],
+    areas: Floats,
+    spans: Indexes,
+    shares: Floats,
+    pixels: NDArray[np.uint64],
+    weights: Floats,
+    tallies: Floats,
+) -> None:
+    """A zone's pixels are listed once for all layers, since most spans are too short for a quick loop."""
+    span = 0
+    while span < len(spans):
+        zone, count = spans[span, 0], 0
+        while span < len(spans) and spans[span, 0] == zone:
+            for pixel in range(spans[span, 1], spans[span, 1] + spans[span, 2]):
+                pixels[count] = pixel
+                weights[count] = shares[span] * areas[pixel] if len(areas) else shares[span]
+                count += 1
+            span += 1
         for layer in range(len(values)):
-            _tally_zone(values[layer], areas, spans[first:end], shares[first:end], tallies[layer, zone])
-        first = end
+            _tally_zone(values[layer], pixels[:count], weights[:count], tallies[layer, zone])
 
 
-@inlined
-def _tally_zone(values: NDArray[Any], areas: Floats, spans: Indexes, shares: Floats, tally: Floats) -> None:
+@inner
+def _tally_zone(values: NDArray[Any], pixels: NDArray[np.uint64], weights: Floats, tally: Floats) -> None:
+    """A missing value adds zeros, since a branch would be guessed wrongly at every cloud."""
     count, total, squares, low, high = 0.0, 0.0, 0.0, np.inf, -np.inf
-    for span in range(len(spans)):
-        for pixel in range(np.uint64(spans[span, 1]), np.uint64(spans[span, 1] + spans[span, 2])):
-            value = np.float64(values[pixel])
-            if value == value:
-                weight = shares[span] * areas[pixel] if len(areas) else shares[span]
-                count, total = count + weight, total + weight * value
-                low, high = value if value < low else low, value if value > high else high
+    for place in range(len(pixels)):
+        value = np.float64(values[pixels[place]])
+        count += weights[place] * np.float64(value == value)
+        total += weights[place] * _zero_if_missing(value)
+        low, high = value if value < low else low, value if value > high else high
     if count == 0:
         return
     mean = total / count
-    for span in range(len(spans)):
-        for pixel in range(np.uint64(spans[span, 1]), np.uint64(spans[span, 1] + spans[span, 2])):
-            value = np.float64(values[pixel])
-            if value == value:
-                weight = shares[span] * areas[pixel] if len(areas) else shares[span]
-                squares += weight * (value - mean) * (value - mean)
-    tally[0], tally[1], tally[2], tally[3], tally[4] = count, total, squares, low, -high
+    for place in range(len(pixels)):
+        gap = _zero_if_missing(np.float64(values[pixels[place]]) - mean)
+        squares += weights[place] * gap * gap
+    tally[0], tally[1], tally[3], tally[4] = count, total, low, -high
+    tally[2] = squares if np.isfinite(mean) else np.nan
+
+
+@inlined
+def _zero_if_missing(value: Any) -> Any:
+    """Each choice is one instruction, a maximum and a minimum, where a test for NaN would become a branch."""
+    return (value if value > 0.0 else 0.0) + (value if value < 0.0 else 0.0)
