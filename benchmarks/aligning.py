@@ -38,7 +38,7 @@ def write_scenes(folder, rows, columns, dates):
         }
         layout = {"compress": "deflate", "predictor": 2, "level": 1, "overviews": "none"}
         with rasterio.open(
-            folder / f"{day}_B5.tif", "w", "COG", columns, rows, 1, dtype="u2", **grid, **layout
+            folder / f"{day}_B5.tif", "w", "COG", columns, rows, 1, dtype="uint16", **grid, **layout
         ) as file:
             file.write(stored, 1)
 
@@ -47,7 +47,7 @@ def with_headrace(scenes, out, source, device):
     import headrace
 
     job = {"params": {"statistics": ["median"]}, "source": source, "device": device, "overwrite": True}
-    return headrace.run("composite", scenes, out, **job).card["stored_bytes"]
+    return headrace.run("composite", scenes, out, **job).card["counts"]["stored_bytes"]
 
 
 def with_rioxarray(scenes, out, like, method):
