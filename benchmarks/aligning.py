@@ -107,11 +107,16 @@ def main(arguments=None):
         figures["nearest, ten times the area"] = measured(
             with_headrace, tall, out, {"align": "nearest"}, given.device
         )
+        taller = Path(temporary, "taller")
+        write_scenes(taller, 20 * given.side, given.side, given.dates)
+        figures["nearest, twenty times"] = measured(
+            with_headrace, taller, out, {"align": "nearest"}, given.device
+        )
         left, top = CORNER[0] + PIXEL * given.side / 2, CORNER[1] - PIXEL * given.side / 2
         to_degrees = pyproj.Transformer.from_crs(32633, 4326, always_xy=True)
         box = to_degrees.transform_bounds(left, top - 100 * PIXEL, left + 100 * PIXEL, top)
         source = {"align": "nearest", "bbox": box}
-        figures["a box of 100 by 100 pixels in that"] = measured(
+        figures["a box of 100 by 100 pixels in ten times"] = measured(
             with_headrace, tall, out, source, given.device
         )
         figures["bytes of the files"] = [

@@ -1,5 +1,7 @@
 """The options `align` and `like`, held to GDAL."""
 
+import re
+import shlex
 import shutil
 import tracemalloc
 
@@ -17,7 +19,7 @@ from headrace.importers.raster import import_raster
 from headrace.sources.opening import open_source
 from headrace.sources.rasters.aligned import variables
 from headrace.storage.opening import format_of
-from support import reference_data
+from support import ROOT, reference_data
 from support.aligning import as_dataarray, by_gdal, write_scene
 from support.commands import python
 from support.raster_routes import read_variable
@@ -173,6 +175,40 @@ def test_workers_a_sweep_and_the_flags_of_import_take_the_options(scenes, tmp_pa
     xr.testing.assert_equal(result.dataset(), expected.dataset())
     headrace.tune("focal", scenes, tmp_path / "sweep", source=source, budget="2s", device="cpu")
     assert (tmp_path / "sweep/tuning.json").exists()
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_for_a_part_and_for_aligning_run(tmp_path):
+    text = (ROOT / "docs/rasters.md").read_text("utf-8")
+    commands = re.findall(r"^headrace run .* -s (?:bbox|align)=.*", text, re.MULTILINE)
+    for shift, command, shape in zip((0, 30), commands, [(50, 60), (50, 72)], strict=True):
+        for step in range(5):
+            name = f"{shift}/scenes/T33TVM_202006{step + 1:02}"
+            write_scene(tmp_path / f"{name}_ndvi.tif", shift * step, seed=step)
+            write_scene(tmp_path / f"{name}_SCL.tif", shift * step, values=np.full((50, 60), 4, "u1"))
+        words = shlex.split(command)
+        python("-m", *words, "--direct", cwd=tmp_path / str(shift))
+        slope = headrace.Result.open(tmp_path / str(shift) / words[words.index("--out") + 1]).dataset().slope
+        assert slope.shape == shape
+        assert np.isfinite(slope).any()
+
+
+@pytest.mark.parametrize("align", [None, "bilinear"])
+def test_a_chain_sees_the_same_part_as_its_steps_one_by_one(scenes, tmp_path, align):
+    source = {
+        "align": align,
+        "bbox": "15.001,45.150,15.006,45.153",
+        "dates": "2020-02/" if align else "2020-02",
+    }
+    source["variables"] = "B4,B5"
+    first, second = {"red": "B4", "nir": "B5"}, {"variable": "ndvi"}
+    headrace.run("ndvi", scenes, tmp_path / "ndvi", params=first, source=source)
+    expected = headrace.run("focal", tmp_path / "ndvi/ndvi.zarr", tmp_path / "focal", params=second)
+    params = {f"ndvi.{k}": v for k, v in first.items()} | {"focal.variable": "ndvi"}
+    found = headrace.run(
+        ["ndvi", "focal"], scenes, tmp_path / "chain", params=params, source=source, chain=True
+    )
+    xr.testing.assert_equal(found.dataset("focal"), expected.dataset())
 
 
 def test_longitudes_from_0_to_360_go_onto_a_grid_across_greenwich(tmp_path):
@@ -364,4 +400,7 @@ def test_real_model_output_is_one_series_with_each_month_once():
 @pytest.mark.slow
 def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path):
     figures = aligning.main(["--device", "cpu", "--side", "256", "--dates", "2", "--folder", str(tmp_path)])
-    assert figures["a box of 100 by 100 pixels in that"]["read_bytes"] < figures["bytes of the files"][1] / 2
+    assert (
+        figures["a box of 100 by 100 pixels in ten times"]["read_bytes"]
+        < figures["bytes of the files"][1] / 2
+    )
