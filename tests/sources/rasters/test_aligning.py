@@ -239,6 +239,22 @@ def test_longitudes_from_0_to_360_go_onto_a_grid_across_greenwich(tmp_path):
     np.testing.assert_array_equal(read_variable(variable, "device"), found)
 
 
+@pytest.mark.parametrize(("method", "theirs"), [("nearest", "nearest"), ("bilinear", "linear")])
+def test_uneven_latitudes_are_interpolated_as_xarray_does_it(tmp_path, method, theirs):
+    random = np.random.default_rng(0)
+    lat = "lat", 80 - random.uniform(2, 9, 20).cumsum(), {"units": "degrees_north"}
+    lon = "lon", np.arange(5.0, 360, 10), {"units": "degrees_east"}
+    model = xr.Dataset({"tas": (("lat", "lon"), random.random((20, 36)))}, {"lat": lat, "lon": lon})
+    model.to_netcdf(tmp_path / "model.nc", encoding={"tas": {"zlib": True, "chunksizes": (3, 4)}})
+    options = {"align": method, "like": write_scene(tmp_path / "like.tif", 11.3, 66, 1.3, **DEGREES)}
+    found = as_dataarray(tmp_path / "model.nc", "tas", **options)
+    np.testing.assert_allclose(found, model.tas.interp(lat=found.y, lon=found.x, method=theirs))
+    variable = open_source(tmp_path / "model.nc", options).variable("tas")
+    np.testing.assert_array_equal(read_variable(variable, "device"), found)
+    with pytest.raises(InputError, match="not evenly spaced"):
+        open_source(tmp_path / "like.tif", {"like": tmp_path / "model.nc"})
+
+
 def test_scenes_on_both_sides_of_the_antimeridian_are_neighbours(tmp_path):
     west = write_scene(tmp_path / "20200601_B4.tif", 177, 10, 0.05, **DEGREES)
     east = write_scene(tmp_path / "20200701_B4.tif", -180, 10, 0.05, seed=1, **DEGREES)

@@ -26,6 +26,8 @@ class Line(NamedTuple):
     step: float
     first: int
     length: int
+    uneven: tuple[float, ...] = ()
+    """For a scene with unequal pixels, as on a Gaussian grid: each centre less `corner`. `step` is their mean."""
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -40,10 +42,20 @@ class Line(NamedTuple):
 
     def places(self, ends: Sequence[float]) -> list[float]:
         """Two coordinates as rising positions on the endless row."""
-        return sorted((end - self.corner) / self.step for end in ends)
+        return sorted(self.positions(np.array(ends)).tolist())
+
+    def positions(self, coordinates: Floats) -> Floats:
+        """On the endless row, where pixel i runs from i to i + 1."""
+        even = (coordinates - self.corner) / self.step
+        if not self.uneven:
+            return even
+        centres = np.array(self.uneven) / self.step
+        return np.asarray(even + np.interp(even, centres, np.arange(len(centres)) + 0.5 - centres))
 
     def place_of(self, other: "Line") -> int | None:
         """Where another line begins on this endless row, if its pixels are pixels of the row."""
+        if self.uneven or other.uneven:
+            return 0 if self == other else None
         start, stop = ((end - self.corner) / self.step for end in other.ends)
         first = round(start)
         is_on_row = max(abs(start - first), abs(stop - first - other.length)) <= GRID_TOLERANCE_PIXELS
@@ -61,6 +73,10 @@ class Grid:
     @property
     def is_in_degrees(self) -> bool:
         return self.crs is not None and has_degrees(parse_crs(self.crs))
+
+    @property
+    def is_even(self) -> bool:
+        return not (self.y.uneven or self.x.uneven)
 
     @property
     def transform(self) -> tuple[float, ...]:
@@ -165,8 +181,8 @@ def _regular(plane: Plane | None, where: str) -> Grid:
     y, x = _line(plane.y, stated[3], stated[5]), _line(plane.x, stated[0], stated[1])
     if y is None or x is None:
         raise InputError(
-            f"The pixels of {where} are not evenly spaced along {plane.dims[y is not None]!r}, so it cannot be "
-            "aligned or give a grid. Put it on a regular grid first, for example with cdo remap."
+            f"The coordinate {plane.dims[y is not None]!r} of {where} neither rises nor falls, so it cannot be "
+            "aligned or give a grid. Sort it, or put the file on a regular grid with cdo remap."
         )
     return Grid(y, x, plane.crs.to_wkt() if plane.crs else None, plane.dims)
 
@@ -180,4 +196,5 @@ def _line(centres: Floats, stated_corner: float, stated_step: float) -> Line | N
         tolerance = max(GRID_TOLERANCE_PIXELS * abs(width), min(rounding, abs(width) / 4))
         if width and np.abs(line.centres - centres).max() <= tolerance:
             return line
-    return None
+    is_ordered = step and (np.diff(centres) / step > 0).all()
+    return line._replace(uneven=tuple((centres - line.corner).tolist())) if is_ordered else None

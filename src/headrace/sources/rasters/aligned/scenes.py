@@ -29,6 +29,7 @@ class Alignment:
         self.grids = {file: grid_of_file(file) for file in files_of(layers)}
         self._check_crs()
         self.target = self._like or self._default_grid(layers)
+        self._check_evenness()
         if self._box:
             self.target = self.target.within(self._box)
         plane = dict(zip(self.target.dims, (self.target.y.length, self.target.x.length), strict=True))
@@ -62,6 +63,19 @@ class Alignment:
                 f"There is no CRS in {without[0]}, so it cannot be aligned with rasters that have one. Give it "
                 "one, for example with `gdal_edit -a_srs`, or leave it out."
             )
+
+    def _check_evenness(self) -> None:
+        if not self.target.is_even:
+            raise InputError(
+                f"The pixels of {'`like`' if self._like else 'the first scene'} are not evenly spaced, so they "
+                "cannot be the grid. Give one that is with -s like=FILE."
+            )
+        for file, grid in self.grids.items():
+            if not grid.is_even and not grid.shares_crs(self.target):
+                raise InputError(
+                    f"The pixels of {file.path} are not evenly spaced, so its CRS cannot be changed. Give `like` a "
+                    "grid in its own CRS, or put it on an even one first, for example with cdo remap."
+                )
 
     def _default_grid(self, layers: Sequence[Layer]) -> Grid:
         """A map without a date, such as the elevation of a continent, does not widen the grid of a series."""

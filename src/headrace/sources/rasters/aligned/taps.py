@@ -19,7 +19,7 @@ def taps(target: Line, scene: Line, method: str, shrinks: bool) -> Floats:
 
     Where the image `shrinks`, bilinear weights reach as far as a pixel of the target is wide, as in GDAL.
     """
-    centres = ((target.centres - scene.corner) / scene.step)[:, None]
+    centres = scene.positions(target.centres)[:, None]
     nearest, width = np.floor(centres + _ROUNDING_PIXELS), abs(target.step / scene.step)
     if method == "nearest":
         return np.hstack([nearest, nearest])
@@ -28,9 +28,10 @@ def taps(target: Line, scene: Line, method: str, shrinks: bool) -> Floats:
         first = np.floor(centres - 0.5 - reach) + 1
         weights = 1 - np.abs(first + np.arange(math.ceil(2 * reach)) + 0.5 - centres) / reach
     else:
-        low, high = centres - width / 2, centres + width / 2
+        edges = scene.positions(target.centres + np.array([[-0.5], [0.5]]) * target.step)
+        low, high = np.sort(edges, axis=0)[..., None]
         first = np.floor(low)
-        pixels = first + np.arange(math.ceil(width) + 1)
+        pixels = first + np.arange(int((np.ceil(high) - first).max()))
         weights = np.minimum(high, pixels + 1) - np.maximum(low, pixels)
     return np.hstack([nearest, first, np.where(weights > _ROUNDING_PIXELS, weights, 0)])
 

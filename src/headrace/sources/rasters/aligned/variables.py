@@ -204,7 +204,7 @@ def _format_fields(mosaics: Mosaics, layout: Layout) -> dict[str, Any]:
     if decoded_bytes > max(_LARGEST_WINDOW_BYTES, 16 * max((form.chunk_bytes for form in forms), default=0)):
         raise InputError(
             f"One chunk of {layout.name!r} would be made from {format_bytes(decoded_bytes)} of its files, and the "
-            f"limit is {format_bytes(_LARGEST_WINDOW_BYTES)}. Import onto a finer grid first, and align that."
+            f"limit is {format_bytes(_LARGEST_WINDOW_BYTES)}. Choose a finer grid, or shrink them with gdalwarp."
         )
     reasons = [form.reason for form in forms if not form.device_kinds]
     if any(mosaic.is_warped for step in mosaics.by_step for mosaic in step):
@@ -267,7 +267,7 @@ def _chunk_counts(mosaics: Mosaics, mosaic: Mosaic, scene: Scene, corners: Seque
             line.corner
             + (line.first + np.array([starts, np.minimum(starts + side, line.length)])) * line.step
         )
-        low, high = np.sort((edges - own.corner) / own.step, axis=0)
+        low, high = np.sort(own.positions(edges), axis=0)
         margin = 0 if mosaic.grid is target else 2 + 1 / mosaic.scales[axis]
         low, high = np.maximum(np.round(low - margin), first), np.minimum(np.round(high + margin), end)
         counts = (high - 1 - first) // lengths[axis] - (low - first) // lengths[axis] + 1
