@@ -80,7 +80,13 @@ def import_raster(
     """
     out = Path(out).expanduser().absolute()
     found = _raster_files([files] if isinstance(files, str | Path) else files)
-    given = {"nodata": nodata, "scale": scale, "offset": offset, "variables": variables, "bbox": bbox}
+    given: dict[str, Any] = {
+        "nodata": nodata,
+        "scale": scale,
+        "offset": offset,
+        "variables": variables,
+        "bbox": bbox,
+    }
     given |= {"dates": dates, "align": align, "like": like}
     options = validated(RasterOptions, {key: x for key, x in given.items() if x is not None}, "option")
     description = describe_rasters(found, options, None)

@@ -152,7 +152,8 @@ def _number_scenes(
     by_file = defaultdict(list)
     for number in sorted({number for table in tables for number in table[:, SCENE].tolist()}):
         by_file[int(steps.table[number, FILE])].append(number)
-    scenes, places = [], np.zeros((len(flat.layers), 2), np.int64)
+    scenes: list[Scene] = []
+    places = np.zeros((len(flat.layers), 2), np.int64)
     for file, numbers in by_file.items():
         places[numbers] = np.column_stack([np.full(len(numbers), len(scenes)), np.arange(len(numbers))])
         table = steps.table[numbers]
@@ -235,7 +236,7 @@ def _most_bytes(mosaics: Mosaics) -> tuple[int, int]:
     depth, most = mosaics.chunks[0], np.zeros(2, np.int64)
     sides = np.array(mosaics.chunks[-2:])
     for first in range(0, len(mosaics.by_step), depth):
-        tiles = {}
+        tiles: dict[tuple[Any, ...], Mosaic] = {}
         for mosaic in (mosaic for step in mosaics.by_step[first : first + depth] for mosaic in step):
             for scene, step, *corners in mosaic.tiles[: 1 if mosaic.is_warped else None].tolist():
                 chunk = step // mosaics.scenes[scene].opener.layout.chunks[0]
