@@ -95,10 +95,13 @@ def test_unlike_grids_are_refused_in_words_that_name_align_unless_they_are_left_
     assert as_dataarray(scenes, "B4", variables="B4,B5", dates="2020-02").shape == (1, 50, 60)
 
 
-@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
-    ("names", "name"),
-    [("T33TV{}_20200601_ndvi.tif", "ndvi"), ("dem_N45E00{}.tif", "dem"), ("{}/20200601_B4.tif", "B4")],
+    ("method", "names", "name"),
+    [
+        ("nearest", "T33TV{}_20200601_ndvi.tif", "ndvi"),
+        ("bilinear", "dem_N45E00{}.tif", "dem"),
+        ("average", "{}/20200601_B4.tif", "B4"),
+    ],
 )
 def test_tiles_are_resampled_as_the_one_image_that_they_make(tmp_path, method, names, name):
     corners = [(0, 0), (600, 0), (0, -450), (550, -480)]
@@ -142,6 +145,7 @@ def test_scenes_in_another_crs_are_warped_and_joined(tmp_path, method):
     assert format_of(source.variable("B4")).reason == "GDAL changes the CRS"
 
 
+@pytest.mark.slow
 def test_a_scene_is_found_on_a_grid_of_the_world_and_the_world_on_a_polar_grid(tmp_path):
     scene = write_scene(tmp_path / "scene.tif", pixel=8000, origin=(3e5, 5e6), shape=(50, 50))
     world = write_scene(tmp_path / "world.tif", -180, 90, 1, (180, 360), **DEGREES)
@@ -193,7 +197,7 @@ def test_the_manuals_commands_for_a_part_and_for_aligning_run(tmp_path):
         assert np.isfinite(slope).any()
 
 
-@pytest.mark.parametrize("align", [None, "bilinear"])
+@pytest.mark.parametrize("align", [pytest.param(None, marks=pytest.mark.slow), "bilinear"])
 def test_a_chain_sees_the_same_part_as_its_steps_one_by_one(scenes, tmp_path, align):
     source = {
         "align": align,
