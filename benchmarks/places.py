@@ -64,11 +64,11 @@ def write_scenes(folder, dates, side):
 
 
 def write_zones(path, count, side):
-    """Cells that tile the map, with a vertex every five pixels."""
+    """Cells that tile the map, with a vertex every eighth of their usual width."""
     frame = shapely.box(LEFT, TOP - STEP * side, LEFT + STEP * side, TOP)
     seeds = np.array([LEFT, TOP]) + np.random.default_rng(0).random((count, 2)) * [STEP * side, -STEP * side]
     cells = shapely.get_parts(shapely.voronoi_polygons(shapely.multipoints(seeds), extend_to=frame))
-    cells = shapely.segmentize(shapely.intersection(cells, frame), 5 * STEP)
+    cells = shapely.segmentize(shapely.intersection(cells, frame), STEP * side / math.sqrt(count) / 8)
     pyogrio.raw.write(path, shapely.to_wkb(cells), [], [], crs=CRS, geometry_type="Polygon")
     return seeds
 

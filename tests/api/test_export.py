@@ -142,7 +142,7 @@ def test_one_time_of_day_late_in_a_table_keeps_all_of_them(tmp_path):
         ("in.zarr", "v.csv", {}, "is not a table"),
         ("bad.parquet", "v.tif", {}, "is a table"),
         ("bad.parquet", "v.csv", {}, "Cannot read the table"),
-        ("absent.parquet", "v.csv", {}, "There is no table"),
+        ("absent.parquet", "v.csv", {}, "There is no result"),
         ("in.zarr", "v.tif", {"variables": "w"}, "has no array 'w'"),
         ("uneven.zarr", "old.tif", {"overwrite": True}, "are uneven.*Export to .nc"),
         ("bare.zarr", "v.tif", {}, "nothing says where its pixels lie"),

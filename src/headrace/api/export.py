@@ -84,6 +84,8 @@ def _result_in(place: str, suffix: str) -> str:
     """The place itself, unless it is a run's folder."""
     folder = Path(place).expanduser()
     card = None if "://" in place else read_json(folder / CARD)
+    if "://" not in place and not folder.exists():
+        raise InputError(f"There is no result {place}. Check the path.")
     if card is None:
         return place
     if card["status"] != "complete" and not card.get("joined"):
