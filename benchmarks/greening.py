@@ -1,6 +1,6 @@
 """From COGs with a cloud band to the trend of yearly median NDVI: the whole command, beside xarray with Dask.
 
-python -m benchmarks.greening [--device cpu] [--side 2048] [--dates 200] [--folder DIR]
+python -m benchmarks.greening [--device cpu] [--side 4096] [--dates 200] [--folder DIR]
 
 Each generated scene is one deflate COG with the bands red, nir and qa, in the page cache. Each side is a new
 process, timed from its start to its end, in which headrace has to index the files. xarray computes the Theil-Sen
@@ -144,7 +144,7 @@ def main(arguments=None):
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--side", type=int, default=2048, help="of a scene, in pixels; a multiple of 16")
+    parser.add_argument("--side", type=int, default=4096, help="of a scene, in pixels; a multiple of 16")
     parser.add_argument("--dates", type=int, default=200, help=f"spread over {YEARS} years")
     parser.add_argument("--repeats", type=int, default=3, help="of headrace's command")
     parser.add_argument("--prefect", action="store_true", help="also time the command without --direct")
