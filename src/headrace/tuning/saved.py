@@ -45,7 +45,7 @@ def tuning_key(planned: Planned, machine: Machine) -> dict[str, Any]:
         if key == WORKLOADS or (key.kind in ("parameter", "code") and key not in identity.defaults)
     ]
     source = planned.source
-    variables = [variable for work in planned.passes for variable in work.variables]
+    variables = [each for work in planned.passes for each in work.variables if not each.derived_from]
     key = {
         "workloads": sorted(workloads, key=lambda fact: fact[:3]),
         "layout": [_layout(variable, of_files=bool(source.files)) for variable in variables],

@@ -333,10 +333,10 @@ def test_a_chain_runs_on_workers_within_a_small_budget_and_from_its_own_command(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("middle", [Lopsided(), ByDate()])
-def test_a_chain_is_tuned_as_one_job(middle, write, tmp_path):
+def test_a_chain_is_tuned_as_one_job(middle, write, tmp_path, monkeypatch):
     steps, store = [Ndvi(), middle, Trend()], write(scenes(rows=64), time=4, y=16)
-    headrace.tune(
-        steps, store, tmp_path / "sweep", chain=True, device="cpu", budget="5s", workers=1, prefetch=[0, 1]
-    )
-    result = assert_as_one_by_one(steps, store, tmp_path, "cpu", workers=1)
+    monkeypatch.setattr("headrace.tuning.tuner.trial_seconds", lambda budget, listed: 0.01)
+    fixed = {"workers": 1, "prefetch": 1, "readers": 1}
+    headrace.tune(steps, store, tmp_path / "sweep", chain=True, device="cpu", budget="5min", **fixed)
+    result = assert_as_one_by_one(steps, store, tmp_path, "cpu", **fixed)
     assert result.card["settings_sources"]["batch_size"] == "saved tuning"

@@ -4,6 +4,8 @@ import xarray as xr
 
 import headrace
 from headrace.jobfile import job_of, job_spec
+from headrace.workloads.ecology import composite, masks, trend
+from support.nvrtc import compile_cuda
 from support.rasters import after, cube, noise, write_raster
 
 SHAPE = (5, 6, 7)
@@ -83,5 +85,19 @@ def test_a_mask_in_a_job_file_counts_from_that_file(tmp_path):
     text = 'workload = "focal,trend"\nstore = "in"\nout = "out"\n[params]\n'
     text += 'focal.mask = "land.zarr/land"\ntrend.mask = "qa"'
     (folder / "job.toml").write_text(text)
-    masks = [workload.mask for workload in job_of(job_spec(folder / "job.toml")).workloads]
-    assert masks == [str(folder / "land.zarr" / "land"), "qa"]
+    found = [workload.mask for workload in job_of(job_spec(folder / "job.toml")).workloads]
+    assert found == [str(folder / "land.zarr" / "land"), "qa"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "macros"),
+    [
+        (masks, {"MASK": "float", "VALUE": "double", "DROP_BITS": "16ull", "KEPT": 2}),
+        (composite, {"MASK": "short", "DROP_BITS": "16ull", "PERCENTILES": 0, "WANTED": 1}),
+        (composite, {"VALUE": "double", "STAGED": 0, "PERCENTILES": 2}),
+        (trend, {"MASK": "unsigned long long", "DROP_BITS": f"{2**63}ull"}),
+    ],
+)
+def test_the_kernels_compile_under_each_kind_of_mask(module, macros):
+    assert "error" not in compile_cuda(module.CUDA, **macros)
