@@ -228,6 +228,13 @@ def test_each_remedy_that_a_message_offers_works(table, small, write, refusal, t
     assert "There is no file" in refusal("zonal", small, zones="absent.shp")
 
 
+def test_a_border_that_crosses_itself_by_a_hair_is_repaired_with_a_warning(table, small, tmp_path):
+    corners = np.array([(0, 0), (20, 0), (20, -20.1), (20.1, -20), (0, -20)]) + np.array([LEFT, TOP])
+    found = table(small, write_features(tmp_path / "a.gpkg", [shapely.Polygon(corners)]))
+    close(found["count"], [4], 1e-4)
+    assert "invalid polygon: Self-intersection" in found.attrs["warnings"]
+
+
 def test_a_run_verifies_and_notices_a_change_in_a_shapefiles_columns(small, tmp_path):
     job = {
         "params": {"zones": str(write_features(tmp_path / "a.shp", [SQUARE], name=["x"])), "zone_id": "name"}
@@ -261,3 +268,20 @@ def test_the_global_mean_temperature_is_nine_kelvin_higher_by_area(table, tmp_pa
     assert (round(plain["mean"].mean(), 2), round(by_area["mean"].mean(), 2)) == (279.03, 288.13)
     assert len(plain) == xr.open_dataset(file, decode_times=False).sizes["time"]
     assert "-p weights=area" in plain.attrs["warnings"]
+
+
+@needs_data
+def test_new_yorks_districts_are_smaller_than_a_pixel_and_keep_their_areas(table):
+    import pyogrio.raw
+    import rasterio
+
+    scene, zones = min(DATA.glob("rasters/landsat_2018/**/*B5*")), DATA / "rasters/polygons/nycd.gpkg"
+    meta, _, shapes, _ = pyogrio.raw.read(zones)
+    with rasterio.open(scene) as file:
+        shapes, pixel_area = (
+            projected(shapely.from_wkb(shapes), file.crs.to_wkt(), meta["crs"]),
+            np.prod(file.res),
+        )
+        is_inside = shapely.within(shapely.envelope(shapes), shapely.box(*file.bounds))
+    assert is_inside.sum() > 50
+    close(table(scene, zones)["count"][is_inside], shapely.area(shapes[is_inside]) / pixel_area, 1e-3)

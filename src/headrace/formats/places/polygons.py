@@ -13,6 +13,8 @@ from headrace.formats.places.placing import TURN_DEGREES, both_extents, check_de
 from headrace.formats.places.vectors import Warn, read_features
 
 MOST_VERTICES = 100_000_000
+SLIGHT_REPAIR = 0.001
+"""Simplified borders often cross themselves by a hair. A repair that changes less of the area needs no consent."""
 _WIDE_DEGREES, _DENSE_DEGREES = 20, 0.1
 _SWAP_ADVICE = "Swap them back, for example with QGIS's 'Swap X and Y coordinates'."
 _ABSENT, _POLYGON, _MULTIPOLYGON = -1, 3, 6
@@ -103,11 +105,22 @@ def _valid(path: Path, shapes: NDArray[Any], ids: NDArray[Any], repair: bool, wa
     is_invalid = ~shapely.is_valid(shapes) & ~shapely.is_missing(shapes)
     if not is_invalid.any():
         return shapes
-    fault = f"{_some(ids, is_invalid, path)} an invalid polygon: {shapely.is_valid_reason(shapes[is_invalid][0])}."
-    if not repair:
-        raise InputError(f"{fault} Give -p repair=true, or mend the file, as with QGIS's 'Fix geometries'.")
-    warn(f"{fault} Each was repaired, by joining its parts and taking away its holes.")
-    shapes[is_invalid] = shapely.make_valid(shapes[is_invalid], method="structure", keep_collapsed=False)
+    invalid, invalid_ids = shapes[is_invalid], ids[is_invalid]
+    repaired = shapely.make_valid(invalid, method="structure", keep_collapsed=False)
+
+    def fault(chosen: NDArray[np.bool_]) -> str:
+        reason = shapely.is_valid_reason(invalid[chosen][0])
+        return f"{_some(invalid_ids, chosen, path)} an invalid polygon: {reason}."
+
+    areas = shapely.area(repaired)
+    is_grave = ~(np.abs(areas - shapely.area(invalid)) < SLIGHT_REPAIR * areas)
+    if is_grave.any() and not repair:
+        raise InputError(
+            f"{fault(is_grave)} Give -p repair=true, or mend the file, as with QGIS's 'Fix geometries'."
+        )
+    effect = "" if is_grave.any() else f", which changed its area by less than {SLIGHT_REPAIR:.1%}"
+    warn(f"{fault(np.ones(len(invalid), bool))} Each was repaired{effect}.")
+    shapes[is_invalid] = repaired
     return shapes
 
 

@@ -98,7 +98,7 @@ class Zonal(MaskedWorkload):
     crs: CrsName | None = None
     """The polygons' CRS, such as EPSG:4326, where their file has none or a wrong one."""
     repair: bool = False
-    """Repair invalid polygons, such as those that cross themselves, instead of refusing them."""
+    """Repair invalid polygons, such as those that cross themselves, even where that changes their area by 0.1%."""
 
     @field_validator("zones", mode="wrap")
     @classmethod
