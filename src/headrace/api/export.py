@@ -30,7 +30,7 @@ def export(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Write a result as a file that a GIS or a spreadsheet opens. Memory does not grow with its size.
+    """Write a result as a file that a GIS or a spreadsheet opens, a few chunks or rows at a time.
 
     Args:
         result: A `.zarr` or `.parquet` result, or the folder of a run with one result of the kind that `out` needs.

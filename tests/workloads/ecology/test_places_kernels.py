@@ -15,6 +15,7 @@ from headrace.workloads.ecology.places.areas import CellAreas
 from headrace.workloads.ecology.places.coverage import tally_spans
 from headrace.workloads.ecology.places.outlines import make_outlines
 from support import ROOT
+from support.nvrtc import compile_cuda
 from support.places import on_utm
 from support.rasters import close, noise
 
@@ -84,6 +85,11 @@ def test_sample_takes_each_points_pixel_from_variables_in_unlike_chunks(run, tmp
     table = run("sample", tmp_path / "in.zarr", {"batch_size": "16KiB"}, points="any.csv")[1].table()
     np.testing.assert_array_equal(table["v"], values[:, rows, columns].T.ravel())
     np.testing.assert_array_equal(table["height"], heights[rows, columns].repeat(5))
+
+
+@pytest.mark.parametrize("source", [zonal.CUDA, zonal.SPANS_CUDA], ids=["zones", "spans"])
+def test_the_kernels_compile_with_areas(source):
+    assert "error" not in compile_cuda(source, BY_AREA=1, VALUE="double")
 
 
 @pytest.mark.slow
