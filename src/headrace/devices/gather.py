@@ -130,7 +130,8 @@ def _joined(decoded: NDArray[np.uint8], gather: Gather) -> tuple[NDArray[Any], G
             if first == last:
                 index[2 * axis + 1] = slice(run[0] % chunk, run[-1] % chunk + 1)
             positions[axis] = Positions(run=range(run.start - origin, run.stop - origin, run.step))
-    blocks = blocks.transpose(paired)[(*index, ...)]
+    cut: tuple[Any, ...] = (*index, ...)
+    blocks = blocks.transpose(paired)[cut]
     lengths = [blocks.shape[2 * axis] * blocks.shape[2 * axis + 1] for axis in range(rank)]
     return blocks.reshape(lengths), replace(gather, positions=tuple(positions))
 
