@@ -14,6 +14,7 @@ PARAMS = {
     "stats": {"variable": "v"},
     "convolve": {"variable": "v", "weights": {"y": [0.1, 0.7, 0.3], "x": [0.9, 0.2]}},
     "ndvi": {"red": "v", "nir": "w"},
+    "calc": {"formula": "where(w > 0, v / w, sqrt(v))"},
     "composite": {"variable": "v"},
     "trend": {"variable": "v"},
     "bioclim": {"prec": "v", "tmin": "w", "tmax": "w"},
