@@ -20,6 +20,7 @@ from headrace.errors import InputError, WorkloadError
 from headrace.job import Named, Store, make_job
 from headrace.source import Variable
 from headrace.sources.opening import open_source
+from headrace.storage.picked_chunks import PickedChunks
 from headrace.verification.comparison import Errors
 from headrace.workload import Batch, Tolerance, Workload
 
@@ -78,6 +79,8 @@ def check_workload(
             raise InputError("check_workload takes one workload at a time.")
         planned = plan_job(job)
         main = planned.passes[-1].variables[0]
+        if isinstance(main.opener, PickedChunks):
+            main = main.opener.variable
         source, (instance,) = planned.source, job.workloads
         ragged.mkdir()
         copy_store(source, [source.variable(path) for path in source.names()], ragged, _ragged_chunks)

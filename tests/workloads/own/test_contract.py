@@ -8,6 +8,7 @@ import headrace
 from headrace.testing import ContractError, check_workload
 from headrace.workloads import BUILT_IN
 from support import ROOT, fingerprints, molecules, trajectories
+from support.places import on_globe
 from support.rasters import after, cube, noise, scene
 
 PARAMS = {
@@ -57,6 +58,11 @@ def test_every_built_in_workload_passes(name, request, tmp_path, device):
         store = fingerprints.write_store(
             tmp_path / "library.zarr", fingerprints.random_fingerprints(100, 256)
         )
+    elif name == "sample":
+        pytest.importorskip("pyproj")
+        store, params = tmp_path / "globe.zarr", {"points": tmp_path / "points.csv"}
+        on_globe(noise((18, 36))).to_zarr(store, encoding={"v": {"chunks": (5, 7)}}, consolidated=False)
+        params["points"].write_text("lon,lat\n170,80\n-20,5\n3,-60\n171,81\n")
     elif name in NEED_A_TOPOLOGY:
         store, params = molecules.Peptide(waters=0).write(tmp_path / "md.zarr"), {"select": "all"}
     else:
