@@ -66,6 +66,22 @@ def raster(
     nodata: Annotated[float | None, typer.Option(help="A stored value that means no data.")] = None,
     scale: Annotated[float | None, typer.Option(help="Replaces the files' own scale factor.")] = None,
     offset: Annotated[float | None, typer.Option(help="Replaces the files' own offset.")] = None,
+    variables: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="The only variables to copy.")
+    ] = None,
+    bbox: Annotated[
+        str | None, typer.Option(metavar="W,S,E,N", help="Copy only what this box, in degrees, touches.")
+    ] = None,
+    dates: Annotated[
+        str | None, typer.Option(metavar="FIRST/LAST", help="Copy only these dates, such as 2018-04/2018-10.")
+    ] = None,
+    align: Annotated[
+        str | None,
+        typer.Option(metavar="nearest|bilinear|average", help="Put unlike grids on one, and join tiles."),
+    ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A file or a store whose grid that is.")
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -73,7 +89,8 @@ def raster(
     from headrace.importers.raster import import_raster
 
     options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
-    _make(import_raster, files, out, options, "values", as_json)
+    chosen = {"variables": variables, "bbox": bbox, "dates": dates, "align": align, "like": like}
+    _make(import_raster, files, out, options | chosen, "values", as_json)
 
 
 def rechunk(
@@ -105,16 +122,16 @@ def rechunk(
 
     options = {
         "source": parse_source(source, topology),
-        "chunks": dict(map(_length, _items(chunks))),
+        "chunks": dict(map(_length, listed(chunks))),
         "codec": codec,
-        "variables": _items(variables) or None,
+        "variables": listed(variables) or None,
         "host_memory": host_memory,
         "overwrite": overwrite,
     }
     _make(rechunk_store, store, out, options, None, as_json)
 
 
-def _items(texts: list[str] | None) -> list[str]:
+def listed(texts: list[str] | None) -> list[str]:
     return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
 
 
@@ -144,6 +161,12 @@ def _make(
     with terminal.keeping_stdout_clear(as_json), terminal.progress_bars() as bars:
         progress = bars.bar("Writing", terminal.counting(unit) if unit else terminal.in_bytes)
         summary = maker(source, out, progress=progress, **options)
+    print_summary(summary, as_json)
+
+
+def print_summary(summary: Mapping[str, Any], as_json: bool) -> None:
+    from headrace.cli import terminal
+
     terminal.warn(summary.get("warnings", ()))
     if as_json:
         terminal.print_json(summary)

@@ -21,7 +21,7 @@ class Variants:
         self._sweep, self._planned, self._machine = sweep, planned, prepared.machine
         self._timed, job = timed_step(prepared), planned.job
         # An earlier pass is named like `rmsf (earlier pass)`.
-        owners = {member.name.partition(" (")[0] for member in self._timed.work.members}
+        owners = {member.name.partition(" (")[0] for member in self._timed.work.steps}
         self.candidates = {
             key: values
             for key, values in open_tunables(job).items()
@@ -54,7 +54,7 @@ class Variants:
 
     def unload_others(self, params: Params) -> None:
         for other, (planned, _) in self._plans.items():
-            for member in (member for work in planned.passes for member in work.members):
+            for member in (member for work in planned.passes for member in work.steps):
                 if other != params and member.setup and member.state_bytes > _KEPT_STATE_BYTES:
                     member.setup.unload()
 

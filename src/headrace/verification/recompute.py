@@ -1,5 +1,6 @@
 """A workload's outputs for a region by the plainest route: zarr-python and NumPy, with none of the engine's loading."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ from headrace.engine.planning.inputs import Region
 from headrace.engine.planning.passes import Member
 from headrace.outputs import Partial
 from headrace.source import Source, Variable
+from headrace.sources.file_source import ValueReader
+from headrace.storage.opening import open_reader
+from headrace.storage.picked_chunks import PickedChunks
+from headrace.storage.selection import stored_index
 from headrace.workload import Input
 
 _OUTSIDE = -1
@@ -76,7 +81,12 @@ def _as_index(positions: NDArray[np.int64]) -> slice | NDArray[np.int64]:
 
 def _read(variable: Variable, positions: list[NDArray[np.int64]], source: Source) -> NDArray[Any]:
     index = tuple(map(_as_index, positions))
-    if variable.opener is None and Path(variable.location).is_dir():
+    if variable.opener is None and variable.window is None and Path(variable.location).is_dir():
         return np.asarray(zarr.open_array(variable.location, mode="r").oindex[index], variable.dtype)
+    if (
+        isinstance(variable.opener, PickedChunks) and not variable.derived_from
+    ):  # No source knows such a view.
+        with closing(open_reader(variable.whole)) as reader:
+            return ValueReader(variable.whole, reader).read(stored_index(variable, index))
     # Remote stores, archives and the field's own files are opened as the run opened them.
     return np.asarray(source.read(variable, index), variable.dtype)

@@ -101,6 +101,11 @@ def parameter_files(workload: Workload) -> list[Path]:
 def _paths_in(value: Any) -> Iterator[Path]:
     if isinstance(value, Path):
         yield value
+        if value.suffix.lower() == ".shp":  # A Shapefile's columns, CRS and encoding lie beside it.
+            sides = (
+                value.with_suffix(case(end)) for end in (".dbf", ".prj", ".cpg") for case in (str, str.upper)
+            )
+            yield from filter(Path.is_file, sides)
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _paths_in(item)
@@ -124,6 +129,14 @@ def workload_facts(workloads: Sequence[Workload]) -> Facts:
     return facts
 
 
+def chain_facts(workloads: Sequence[Workload], saved: Sequence[str]) -> Facts:
+    """In a chain the order counts, and which results are written."""
+    *first, last = (workload.name for workload in workloads)
+    return {
+        WORKLOADS: [" then ".join([*(f"{name} (saved)" if name in saved else name for name in first), last])]
+    }
+
+
 def source_facts(source: Group) -> Facts:
     """How the source is read, and from which files. A Zarr store that is read whole has none of these facts."""
     facts: Facts = {Key("source", "", name): hide_secrets(value) for name, value in source.options.items()}
@@ -142,8 +155,9 @@ def make_identity(of_workloads: Facts, store: str, seen: Observations, passes: S
     labels = {variable.location: label for label, variable in seen.variables.items()}
     for work in passes:
         for variable in work.variables:
-            facts |= _encoding_facts(labels.get(variable.location, variable.name), variable)
-        for member in work.members:
+            if not variable.derived_from:
+                facts |= _encoding_facts(labels.get(variable.location, variable.name), variable)
+        for member in work.steps:
             facts |= _plan_facts(member)
             defaults |= {Key("parameter", member.name, name) for name in _at_default(member.workload)}
             defaults.add(Key("model", member.name, "settings"))

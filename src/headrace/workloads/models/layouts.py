@@ -251,6 +251,8 @@ def _of_stack(
     dtype = _float_type([stack])
     along = stack.dim(dim) if dim is not None else _feature_dim(source, model, stack, names)
     labels, select = _labels(source, stack, along, names), {}
+    if names and names[0] not in labels and names[0].removeprefix(f"{stack.name}_") in labels:
+        labels = [f"{stack.name}_{label}" for label in labels]  # As `sample` names its columns.
     places = {name: _place(name, labels) for name in names or ()}
     absent = [name for name, place in places.items() if place is None]
     if names and not absent:
@@ -288,6 +290,13 @@ def _place(name: str, labels: list[str]) -> int | None:
 
 def _feature_dim(source: Source, model: Model, stack: Variable, names: Sequence[str] | None) -> str:
     labelled = [dim for dim in stack.dims if names and names[0] in _text_labels(source, stack, dim)]
+    if not labelled and names and names[0].startswith(f"{stack.name}_"):
+        wanted = [name.removeprefix(f"{stack.name}_") for name in names]
+        labelled = [
+            dim
+            for dim in stack.dims
+            if any(set(wanted) <= set(labels) for labels in _labellings(source, stack, dim, "OSTUiu"))
+        ]
     called = [dim for dim in stack.dims if dim.lower() in _FEATURE_DIMS]
     if labelled or called or len(stack.dims) <= 2:
         return (labelled or called or [stack.dims[-1]])[0]
