@@ -10,6 +10,7 @@ from typing import Any
 from headrace.api.result import Result
 from headrace.devices.machine import find_machine
 from headrace.each.listing import list_stores
+from headrace.each.records import has_record, unpacked
 from headrace.each.verifying import describe_stores, verify_stores
 from headrace.engine.chain.fusion import Fusion
 from headrace.engine.chain.source import ChainSource
@@ -28,7 +29,7 @@ from headrace.storage import versions
 from headrace.tuning.saved_values import with_recorded_values
 from headrace.tuning.sweep import input_bytes
 from headrace.units import MiB, parse_bytes
-from headrace.urls import Location
+from headrace.urls import Location, is_url
 from headrace.verification.recompute import can_widen
 from headrace.verification.results import ResultCheck
 
@@ -101,6 +102,12 @@ def verify(
         verification = headrace.verify("results", sample="all")
         assert verification.ok, verification.summary()
     """
+    if not is_url(str(out)) and has_record(Path(out)):  # One small store of a run with `each`.
+        with unpacked(Path(out)) as folder:
+            found = verify(
+                folder, sample=sample, workload=workload, store=store, source=source, progress=progress
+            )
+        return Verification(Path(out), found.card)
     result = Result.open(out)
     if (status := result.card["status"]) != "complete":
         raise InputError(f"The run in {result.out} is {status}. Run the same job again to finish it.")

@@ -24,6 +24,8 @@ class ChangedError(Exception):
 def take_snapshot(root: Path, folder: Path, known: Mapping[str, File]) -> dict[str, File]:
     """The files in `folder`, by their paths from `root`. Those in `known` are read again only if they changed.
 
+    `folder` may be a single file.
+
     A marker vouches for files that were written before it. So the markers are listed first, and must still stand
     when all else has been listed.
     """
@@ -60,7 +62,8 @@ def _read(path: Path, stamp: _Stamp) -> File:
 
 
 def _stamps(root: Path, folder: Path) -> Iterator[tuple[str, _Stamp]]:
-    for parent, folders, names in os.walk(folder):
+    walk = [(str(folder.parent), [], [folder.name])] if folder.is_file() else os.walk(folder)
+    for parent, folders, names in walk:
         if Path(parent).name == FOLDER:
             folders[:] = set(folders) - _PASSING
             names[:] = set(names) - _PASSING

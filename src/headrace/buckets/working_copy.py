@@ -96,7 +96,7 @@ class WorkingCopy:
         self._lease.check()
 
     def note_settled(self, folder: Path) -> None:
-        """Have the next save take this folder, in which nothing will change any more."""
+        """Have the next save take this folder or file, in which nothing will change any more."""
         self._settled.add(folder)
 
     @contextmanager

@@ -15,7 +15,8 @@ from typing import Any
 from headrace.each.folders import StoreFolders
 from headrace.each.joining import join_tables
 from headrace.each.plan import TABLE_SUFFIX, EachPlan, holding_warnings
-from headrace.each.runner import STORES_AT_ONCE, StoreReport, StoreRunner, Stores
+from headrace.each.records import has_record, record_path
+from headrace.each.runner import StoreReport, StoreRunner, Stores
 from headrace.engine.attempt import Progress
 from headrace.engine.card import Card, describe_job, describe_progress
 from headrace.engine.command import run_command, shown_source_options
@@ -73,7 +74,7 @@ class EachAttempt:
         return self._describe("planned")
 
     def call_when_a_store_ends(self, listener: Callable[[Path], None]) -> None:
-        """It gets the store's folder, in which nothing will change any more."""
+        """It gets the store's folder or record, in which nothing will change any more."""
         self._listeners.append(listener)
 
     def begin(self) -> None:
@@ -105,8 +106,8 @@ class EachAttempt:
             for worker in metrics.workers.values():
                 del worker.record.spans[_MOST_SPANS // len(metrics.workers) :]
                 worker.active_seconds = max(worker.record.last - worker.record.first, 0.0)
-            metrics.lanes = max(schedule.lanes for schedule in self._model.schedules)
-            metrics.lanes *= max(len(metrics.workers), 1)
+            tracks = [track for worker in metrics.workers.values() for track in worker.record.track_seconds]
+            metrics.lanes = max(sum(track.startswith("lane") for track in tracks), 1)
 
     def gather(self) -> Card:
         """Join the tables of the stores that are done. If any store failed, say so in the card, and raise."""
@@ -174,6 +175,7 @@ class EachAttempt:
             model.preferred,
             self.output.working,
             self._temporaries,
+            model.workers,
         )
 
     @property
@@ -187,7 +189,7 @@ class EachAttempt:
         runner: Runner
         if workers.is_in_process() or not self._workers_take_whole_stores:
             runner = local = StoreRunner(work, plan.planner, plan.first)
-            under_way, window = local.progress, 2 * STORES_AT_ONCE
+            under_way, window = local.progress, 2 * local.stores_at_once
         else:
             runner = workers.store_runner(plan.job.workloads, work)
             under_way, window = {}, len(waiting)
@@ -228,16 +230,18 @@ class EachAttempt:
         store = self._plan.stores[report.part]
         self._reports[report.part] = replace(report, metrics={})
         self._done_bytes += report.entry["input_bytes"]
-        workers = self.metrics["stores"].workers
+        metrics = self.metrics["stores"]
         for name, worker in report.metrics.items():
             device = report.device if name == report.worker else worker.device
-            workers.setdefault(name, WorkerMetrics(device)).add(worker)
+            metrics.workers.setdefault(name, WorkerMetrics(device)).add(worker)
+            metrics.note_start(worker.record)
         for text in report.warnings:
             self._warnings.setdefault(text, []).append(store.name)
         if report.entry["status"] == "failed" and not report.was_refused:
             log.warning("%s failed, and the run goes on. %s", store.name, report.entry["error"])
         for listener in self._listeners:
-            listener(self.output.out / self._folders.by_store[str(store.location)])
+            folder = self.output.out / self._folders.by_store[str(store.location)]
+            listener(record_path(folder) if has_record(folder) else folder)
 
     def _estimate_progress(self, under_way: dict[int, tuple[int, int]]) -> tuple[int, int]:
         """A store's size is known once it is planned. The others are taken to be of the mean size."""
@@ -256,14 +260,12 @@ class EachAttempt:
         return f"{_some(names)}: {text}" if 0 < len(names) < len(self._plan.stores) else text
 
     def _tables(self) -> dict[str, dict[str, Path]]:
-        """For each joined table, the table of every store that gave one."""
+        """For each joined table, the folder of every store that gave one."""
         tables: dict[str, dict[str, Path]] = {}
         for number, folder in enumerate(self._folders.by_store.values()):
             for name in self._reports[number].entry.get("results", ()) if number in self._reports else ():
                 if name.endswith(TABLE_SUFFIX):
-                    tables.setdefault(name, {})[self._plan.stores[number].name] = (
-                        self.output.out / folder / name
-                    )
+                    tables.setdefault(name, {})[self._plan.stores[number].name] = self.output.out / folder
         return tables
 
     def _join(self) -> None:

@@ -1,7 +1,7 @@
 """The output folder of an `each` job: which job it holds, and where each store's own run lies.
 
 Every store is an ordinary run in a folder of its own, so it resumes and updates as any run does. That folder is
-`<store>/` where the job gives arrays, and else a hidden one.
+`<store>/` where the job gives arrays, and else a hidden one. A small store has a record in its place.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from headrace.each.plan import EachPlan
+from headrace.each.records import record_path
 from headrace.engine.resume.folder import FOLDER, Manifest, OutputFolder
 from headrace.engine.resume.identity import WORKLOADS, Facts, Identity, Key, differences, facts_from_json
 from headrace.errors import InputError
@@ -68,11 +69,17 @@ class StoreFolders:
                 output.withdraw()
             for where in self._earlier.keys() - kept.keys():
                 self._discard(self._earlier[where])
+            if len(kept) < len(self._earlier) and (output.out / HIDDEN).is_dir():
+                sync(output.out / HIDDEN)  # A record of the earlier job must not come back after a power cut.
             self._move(moved)
+            if not self.are_shown:
+                (output.out / HIDDEN).mkdir(exist_ok=True)
         if not self.resumes:
             output.start_afresh(self.manifest)
         elif self.manifest != self.found:
             output.write_manifest(self.manifest)
+        with writing(output.out):
+            sync(output.working)  # The manifest's name comes before any store's results.
 
     def _can_resume(self, found: Manifest) -> bool:
         out, settings = self.output.out, self._settings
@@ -105,7 +112,7 @@ class StoreFolders:
     def _holds_work(self, folder: str) -> bool:
         output = OutputFolder(self._inside(folder))
         manifest = output.manifest()
-        return bool(manifest and output.holds_work(manifest))
+        return bool(manifest and output.holds_work(manifest)) or record_path(output.out).is_file()
 
     def _refuse_users_files(self, folder: str) -> None:
         output = OutputFolder(self._inside(folder))
@@ -130,6 +137,8 @@ class StoreFolders:
         if manifest:
             output.start_afresh(manifest)
         remove(output.working)
+        if folder.startswith(HIDDEN):
+            remove(record_path(output.out))
         self._remove_if_empty(folder)
 
     def _move(self, moved: dict[str, str]) -> None:

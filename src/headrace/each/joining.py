@@ -1,26 +1,31 @@
 """The stores' tables as one, under a leading column `store`."""
 
+import functools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.each.records import has_record, read_table
 from headrace.errors import StorageError
 from headrace.storage.writing.arrow_columns import arrow_column
 from headrace.storage.writing.tables import RowReader, write_arrow_tables
+from headrace.units import MiB
 
 STORE_COLUMN = "store"
+_HELD_BYTES = 32 * MiB
+"""Of the tables in records, so much stays in memory between looking at their columns and writing them."""
 
 
 def join_tables(path: Path, by_store: Mapping[str, Path], temporaries: Path) -> Counter[str]:
     """Write the tables one after another, a row group at a time. A column that a store lacks is null there.
 
-    Gives the number of rows of each store.
+    `by_store` has each store's folder, whose table has the name of `path`. Gives the number of rows of each store.
     """
     try:
         rows, groups = _labelled_groups(path, by_store)
@@ -52,29 +57,56 @@ def _are_equal(stored: Any, expected: Any) -> bool:
     return bool(stored.equals(expected)) or repr(stored.to_pylist()) == repr(expected.to_pylist())
 
 
+class _Piece(NamedTuple):
+    """Some rows of one store, of which only the form is in memory."""
+
+    schema: Any
+    rows: int
+    groups: Callable[[], Iterable[Any]]
+
+
 def _labelled_groups(path: Path, by_store: Mapping[str, Path]) -> tuple[Counter[str], Iterator[Any]]:
-    files = [
-        (name, file, pq.read_metadata(file)) for name, table in by_store.items() for file in _files(table)
-    ]
-    schema = _joined_schema([footer.schema.to_arrow_schema() for _, _, footer in files], path)
-    rows: Counter[str] = Counter()
-    for name, _, footer in files:
-        rows[name] += footer.num_rows
+    pieces, rows, room_bytes = [], Counter[str](), _HELD_BYTES
+    for name, folder in by_store.items():
+        if has_record(folder):
+            table = read_table(folder, path.name)
+            room_bytes -= table.get_total_buffer_size()
+            read = functools.partial(_recorded, folder, path.name, table if room_bytes > 0 else None)
+            pieces.append((name, _Piece(table.schema, len(table), read)))
+        else:
+            pieces += [(name, _piece_in(file)) for file in _files(folder / path.name)]
+    schema = _joined_schema([piece.schema for _, piece in pieces], path)
+    for name, piece in pieces:
+        rows[name] += piece.rows
 
     def groups() -> Iterator[Any]:
-        if not any(footer.num_row_groups for _, _, footer in files):
+        if not rows.total():
             yield schema.empty_table()
-        for name, file, footer in files:
+        for name, piece in pieces:
             label = arrow_column(np.array([name], object))
-            with pq.ParquetFile(file, metadata=footer) as opened:
-                for group in range(footer.num_row_groups):
-                    yield _labelled(opened.read_row_group(group, use_threads=False), label, schema)
+            for group in piece.groups() if piece.rows else ():
+                yield _labelled(group, label, schema)
 
     return rows, groups()
 
 
+def _recorded(folder: Path, name: str, held: Any) -> list[Any]:
+    return [read_table(folder, name) if held is None else held]
+
+
 def _files(table: Path) -> list[Path]:
     return sorted(table.glob("*.parquet")) if table.is_dir() else [table]
+
+
+def _piece_in(file: Path) -> _Piece:
+    footer = pq.read_metadata(file)
+
+    def groups() -> Iterator[Any]:
+        with pq.ParquetFile(file, metadata=footer) as opened:
+            for group in range(footer.num_row_groups):
+                yield opened.read_row_group(group, use_threads=False)
+
+    return _Piece(footer.schema.to_arrow_schema(), footer.num_rows, groups)
 
 
 def _joined_schema(schemas: list[Any], path: Path) -> Any:

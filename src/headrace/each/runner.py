@@ -1,19 +1,17 @@
 """Running whole stores in one process, which stays warm: its device, its kernels and what it knows of the atoms.
 
-A small store spends longer in planning and in writing its files than on the device. So a few stores are under way
-at once: one is planned while another streams and a third is gathered.
+Small stores share warm lanes, many at a time (see `small`). Any other is an ordinary run in a folder of its own, and
+a few of those are under way at once: one is planned while another streams and a third is gathered.
 """
 
 import functools
 import json
 import math
-import os
-import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,27 +19,27 @@ from typing import Any
 from headrace.devices.machine import Machine
 from headrace.each.listing import NamedStore
 from headrace.each.plan import Planner, holding_warnings, job_of_store
+from headrace.each.records import read_record, record_path
+from headrace.each.small import SmallStores, changes_since
 from headrace.engine.attempt import Attempt
-from headrace.engine.card import Card, describe_job
+from headrace.engine.card import Card, describe_briefly
 from headrace.engine.executors.choose import Workers
 from headrace.engine.executors.runner import Runner
 from headrace.engine.metrics.record import PartReport, Record
 from headrace.engine.metrics.summary import WorkerMetrics
+from headrace.engine.pipeline.engine import process_name
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
-from headrace.engine.prepare import Planned, Prepared, prepare
+from headrace.engine.prepare import Planned, Prepared, first_few, prepare
 from headrace.engine.resume.basis import Basis
 from headrace.engine.resume.folder import CARD
 from headrace.errors import DeviceFaultError, HeadraceError, InputError, blame
 from headrace.job import Job
 from headrace.settings import Settings
-from headrace.storage.writing.durable import write_text
-from headrace.units import MiB
+from headrace.storage.writing.durable import remove, write_text, writing
 from headrace.urls import redact
 
-STORES_AT_ONCE = 3
-_CPU_BATCH_BYTES = 8 * MiB
-_SHORT_CARD = ("format", "store", "source", "workloads", "parts_total", "warnings")
+_LARGE_STORES_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,23 @@ class Stores:
     preferred: Settings | None
     folder: Path
     temporaries: Path
+    workers: int
+    """How many processes share the stores."""
 
     def start(self, device_label: str) -> "StoreRunner":
         """On a Dask worker."""
         return StoreRunner(replace(self, machine=replace(self.machine, devices=(device_label,))), Planner())
+
+
+@dataclass
+class _Outcome:
+    """What is known of a store so far."""
+
+    card: Card = field(default_factory=dict)
+    metrics: dict[str, WorkerMetrics] = field(default_factory=dict)
+    """By worker."""
+    has_begun: bool = False
+    """Whether it got past all that can refuse it."""
 
 
 class StoreRunner:
@@ -88,10 +99,17 @@ class StoreRunner:
         self.progress: dict[int, tuple[int, int]] = {}
         """For each store that has begun to stream, its input bytes that are done, and all of them."""
         self._work, self._planner, self._planned = work, planner, planned
+        settings, self._small = work.job.settings, None
+        if not work.are_shown and settings.workers == 1 and not settings.scheduler:
+            count = math.ceil(len(work.stores) / work.workers)
+            self._small = SmallStores(work.machine, settings, work.preferred, count, work.temporaries)
+        self.stores_at_once = _LARGE_STORES_AT_ONCE + (self._small.lane_count if self._small else 0)
+        self._places = threading.Semaphore(_LARGE_STORES_AT_ONCE)
+        """A store holds one from when it is planned, unless it turns out to be small."""
         self._streaming = threading.Lock()
-        """One store at a time has the memory budget."""
+        """One large store at a time has the memory budget."""
         self._closing = threading.Event()
-        self._threads = ThreadPoolExecutor(STORES_AT_ONCE, "headrace store")
+        self._threads = ThreadPoolExecutor(self.stores_at_once, "headrace store")
 
     def submit(self, part: int) -> Future[PartReport]:
         if self._closing.is_set():
@@ -99,38 +117,107 @@ class StoreRunner:
         return self._threads.submit(self._run, part)
 
     def check(self) -> None:
-        """Each store watches its own engine."""
+        """Each store watches its own engine or lane."""
 
     def close(self) -> None:
         self._closing.set()
+        if self._small:
+            self._small.stop()
         self._threads.shutdown(cancel_futures=True)
+        if self._small:
+            self._small.close()
 
     def _run(self, number: int) -> PartReport:
-        started, attempt, error = time.perf_counter(), None, None
-        try:
-            with holding_warnings(), ExitStack() as held:
-                prepared = self._prepare(number)
-                attempt = (Attempt if self._work.are_shown else _BriefAttempt)(prepared, started)
-                held.enter_context(attempt.output.claim())
-                self._carry_out(number, attempt)
-        except (DeviceFaultError, CancelledError):
-            raise
-        except Exception as failure:
-            error = failure
-        return self._report(number, attempt, error, time.perf_counter() - started)
+        outcome, error = _Outcome(), None
+        folder = self._work.job.out / self._work.folders[number]
+        with holding_warnings(), ExitStack() as place:
+            place.enter_context(self._places)
+            started = time.perf_counter()
+            try:
+                planned = self._plan(number)
+                needs_folder = self._work.are_shown or folder.is_dir()
+                is_done = not needs_folder and (
+                    self._is_recorded(number, planned, folder, outcome)
+                    or self._run_as_small(number, planned, folder, outcome, place)
+                )
+                if not is_done:
+                    self._run_in_folder(number, planned, folder, started, outcome)
+            except (DeviceFaultError, CancelledError):
+                raise
+            except Exception as failure:
+                error = failure
+        return self._report(number, outcome, error, time.perf_counter() - started)
 
-    def _prepare(self, number: int) -> Prepared:
+    def _plan(self, number: int) -> Planned:
         work, planned = self._work, self._planned
+        self._stop_if_closing()
         job = job_of_store(work.job, work.stores[number])
         if planned is None or planned.job.store != job.store:
             planned = self._planner.plan(job)
         self._stop_if_closing()
-        out, settings = job.out / work.folders[number], job.settings
-        preferred = work.preferred or (None if work.are_shown else _few_batches(planned, work.machine))
+        return replace(planned, job=replace(planned.job, settings=job.settings))
+
+    def _is_recorded(self, number: int, planned: Planned, folder: Path, outcome: _Outcome) -> bool:
+        """Whether the store has a record that still holds. It is refused where a run in a folder would be."""
+        record, settings, machine = read_record(folder), planned.job.settings, self._work.machine
+        if record is None:
+            return False
+        changes = changes_since(record, folder, planned, machine)
+        if changes and not settings.overwrite:
+            planned.refuse_another_job(record.manifest)
+            if not settings.update:
+                raise _changed_error(first_few(changes))
+        if changes or (settings.strict and not record.card["strict"]):
+            return False
+        warnings, kind = record.card["warnings"], record.manifest.device_kind
+        if kind != machine.kind:
+            warnings = [*warnings, f"The results were computed on {kind}, and stay as they are."]
+        outcome.card = record.card | {"parts_resumed": record.card["parts_total"], "warnings": warnings}
+        self.progress[number] = (record.card["input_bytes"],) * 2
+        return True
+
+    def _run_as_small(
+        self, number: int, planned: Planned, folder: Path, outcome: _Outcome, place: ExitStack
+    ) -> bool:
+        """Whether the store is small, and now done."""
+        small = self._small and self._small.fit(planned)
+        if not (self._small and small):
+            return False
+        place.close()
+        outcome.has_begun, self.progress[number] = True, (0, small.input_bytes)
+        outcome.card = {"warnings": planned.source.warnings}
+        done = self._small.run(small, number, folder)
+        if done is None:
+            place.enter_context(self._places)
+            return False
+        outcome.card, outcome.metrics = done.card, {process_name(): done.metrics}
+        return True
+
+    def _run_in_folder(
+        self, number: int, planned: Planned, folder: Path, started: float, outcome: _Outcome
+    ) -> None:
+        attempt = (Attempt if self._work.are_shown else _BriefAttempt)(
+            self._prepare(planned, folder), started
+        )
+        outcome.has_begun = True
+        try:
+            with attempt.output.claim():
+                self._carry_out(number, attempt)
+        finally:
+            outcome.card = attempt.card
+            for step in attempt.metrics.values():
+                for name, worker in step.workers.items():
+                    outcome.metrics.setdefault(name, WorkerMetrics(worker.device)).add(worker)
+        if not self._work.are_shown:  # It may have been small before it grew.
+            with writing(folder):
+                remove(record_path(folder))
+
+    def _prepare(self, planned: Planned, folder: Path) -> Prepared:
+        work, settings = self._work, planned.job.settings
 
         def prepare_with(**changes: bool) -> Prepared:
-            its_job = replace(planned.job, out=out, settings=settings.model_copy(update=changes))
-            return prepare(replace(planned, job=its_job), work.machine, preferred)
+            its_job = replace(planned.job, out=folder, settings=settings.model_copy(update=changes))
+            return prepare(replace(planned, job=its_job), work.machine, work.preferred)
 
         # A store that is done may be the work of this very command, which was then killed.
         try:
@@ -140,9 +227,7 @@ class StoreRunner:
                 return prepare_with(overwrite=True)
             update = None if settings.update else prepare_with(update=True).update
             if update:
-                raise _ChangedError(
-                    f"It has changed since it was analysed: {'; '.join(update.changes)}. Give --update."
-                ) from refusal
+                raise _changed_error(update.changes) from refusal
             raise
 
     def _carry_out(self, number: int, attempt: Attempt) -> None:
@@ -152,7 +237,7 @@ class StoreRunner:
         try:
             attempt.begin()
             with ExitStack() as turn:
-                take_turn = functools.cache(lambda: turn.enter_context(self._streaming))
+                take_turn = functools.cache(lambda: turn.enter_context(self._whole_budget()))
                 if self._work.are_shown:  # Its card has times, which must not count the wait.
                     take_turn()
                 workers = _StoreWorkers(self._work.job.settings, take_turn, self._stop_if_closing)
@@ -164,13 +249,17 @@ class StoreRunner:
                 attempt.abandon(KeyboardInterrupt() if isinstance(error, CancelledError) else error)
             raise
 
+    @contextmanager
+    def _whole_budget(self) -> Iterator[None]:
+        with self._streaming, self._small.vacated() if self._small else nullcontext():
+            yield
+
     def _stop_if_closing(self) -> None:
         if self._closing.is_set():
             raise CancelledError
 
-    def _report(
-        self, number: int, attempt: Attempt | None, error: Exception | None, seconds: float
-    ) -> PartReport:
+    def _report(self, number: int, outcome: _Outcome, error: Exception | None, seconds: float) -> PartReport:
+        card = outcome.card
         entry: Card = {
             "status": "complete",
             "seconds": seconds,
@@ -179,47 +268,33 @@ class StoreRunner:
         if error:
             text = str(error) if isinstance(error, HeadraceError) else blame(error)
             entry |= {"status": "failed", "error": redact(text)}
-        elif attempt:
-            card = attempt.card
+        else:
             entry |= {
                 "parts_total": card["parts_total"],
                 "parts_resumed": card["parts_resumed"],
                 "results": [name for workload in card["workloads"] for name in workload["results"]],
                 "facts": {workload["name"]: workload["facts"] for workload in card["workloads"]},
             }
-        metrics: dict[str, WorkerMetrics] = {}
         total = Record(number)
-        for step in attempt.metrics.values() if attempt else ():
-            for name, worker in step.workers.items():
-                metrics.setdefault(name, WorkerMetrics(worker.device)).add(worker)
-                total.counts["input_bytes"] += worker.record.counts["input_bytes"]
+        for worker in outcome.metrics.values():
+            total.counts["input_bytes"] += worker.record.counts["input_bytes"]
         return StoreReport(
             number,
-            f"{socket.gethostname()}:{os.getpid()}",
+            process_name(),
             self._work.machine.devices[0],
             total,
             0,
             host_bytes=0,
             entry=entry,
-            warnings=tuple(attempt.card.get("warnings", ())) if attempt else (),
-            metrics=metrics,
-            was_refused=attempt is None and isinstance(error, InputError),
+            warnings=tuple(card.get("warnings", ())),
+            metrics=outcome.metrics,
+            was_refused=not outcome.has_begun and isinstance(error, InputError),
             needs_update=isinstance(error, _ChangedError),
         )
 
 
-def _few_batches(planned: Planned, machine: Machine) -> Settings | None:
-    """On the CPU, one batch for each lane of a small store, where a run alone takes four to keep its cores busy.
-
-    Here the next store's planning fills the gaps, and every batch has a fixed cost.
-    """
-    if machine.kind != "cpu" or len(planned.passes) > 1:
-        return None
-    (work,), lanes = planned.passes, machine.cores + 1
-    input_bytes = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in work.variables)
-    is_small = input_bytes < 4 * lanes * _CPU_BATCH_BYTES and input_bytes / lanes < work.core_bytes_per_second
-    size_bytes = min(max(input_bytes / lanes, work.core_bytes_per_second / 200), _CPU_BATCH_BYTES)
-    return Settings(batch_size=f"{math.ceil(size_bytes)}B") if is_small else None
+def _changed_error(changes: Sequence[str]) -> _ChangedError:
+    return _ChangedError(f"It has changed since it was analysed: {'; '.join(changes)}. Give --update.")
 
 
 class _BriefAttempt(Attempt):
@@ -229,9 +304,11 @@ class _BriefAttempt(Attempt):
         if status != "complete":
             self.card = {"status": status, "warnings": self.prepared.source.warnings}
             return self.card
-        card = describe_job(self.prepared, self._schedules, self._facts)
-        brief = {key: card[key] for key in _SHORT_CARD}
-        return self._save(brief | {"status": status, "parts_resumed": self._resumed})
+        prepared = self.prepared
+        card = describe_briefly(
+            prepared.job, prepared.source, self._steps, prepared.manifest.results, self._facts
+        )
+        return self._save(card | {"status": status, "parts_resumed": self._resumed})
 
     def _save(self, card: Card) -> Card:
         write_text(

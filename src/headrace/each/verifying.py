@@ -60,9 +60,7 @@ def _check_tables(out: Path, card: Card) -> Iterator[tuple[str, bool]]:
             stores = [store for store in card["stores"] if name in store["results"]]
             yield (
                 name,
-                tables_are_joined(
-                    out / name, {store["name"]: out / store["folder"] / name for store in stores}
-                ),
+                tables_are_joined(out / name, {store["name"]: out / store["folder"] for store in stores}),
             )
 
 

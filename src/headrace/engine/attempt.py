@@ -273,7 +273,7 @@ class Attempt:
             report_left(0)
         counts = metrics.total().counts
         if pending == grid.parts_total and 0 < counts["chunks"] == counts["filled_chunks"]:
-            self._warn(_emptiness_notice(step))
+            self._warn(emptiness_notice(step))
 
     def _run_pending_parts(
         self, number: int, step: Step, workers: Workers, done: Callable[[PartReport], None]
@@ -384,7 +384,7 @@ def _staging_notice(step: Step) -> str:
     )
 
 
-def _emptiness_notice(step: Step) -> str:
+def emptiness_notice(step: Step) -> str:
     return (
         f"No chunk of {', '.join(v.name for v in step.work.variables)} was found, so every value is the fill "
         "value. Check that the store was copied whole; a Zarr v2 store with nested folders must also "

@@ -17,9 +17,11 @@ from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Prepared
 from headrace.engine.publish import about
+from headrace.job import Job
 from headrace.settings import TUNED
 from headrace.source import Variable
 from headrace.storage import versions
+from headrace.storage.group import Group
 from headrace.storage.writing.tiles import strict_json
 from headrace.system import command_start
 from headrace.units import exact_bytes
@@ -35,20 +37,29 @@ def describe_job(prepared: Prepared, schedules: list[Schedule], facts: Mapping[s
     """The part of the card that is known before anything runs."""
     job, machine, steps = prepared.job, prepared.machine, prepared.steps
     return {
-        "format": versions.RUN_CARD,
-        "status": "running",
-        "store": str(job.locations[0]),
-        "source": _source(prepared),
+        **describe_briefly(job, prepared.source, steps, prepared.manifest.results, facts),
         "command": run_command(job),
-        "workloads": _workloads(prepared, facts),
         "settings": settings_used(prepared, steps[-1], schedules[-1]),
         "settings_sources": _settings_sources(prepared),
         "device_reason": machine.reason,
-        "parts_total": sum(step.layout.grid.parts_total for step in steps),
         "passes": [_pass(step, schedule) for step, schedule in zip(steps, schedules, strict=True)],
-        "warnings": list(prepared.source.warnings),
         "hardware": {"device": machine.name, "devices": list(machine.devices), "cores": machine.cores},
         "versions": _versions(machine.kind),
+    }
+
+
+def describe_briefly(
+    job: Job, source: Group, steps: list[Step], results: list[str], facts: Mapping[str, Any]
+) -> Card:
+    """As much of a card as tells `verify` the job."""
+    return {
+        "format": versions.RUN_CARD,
+        "status": "running",
+        "store": str(job.locations[0]),
+        "source": _source(job, source),
+        "workloads": _workloads(job, steps, results, facts),
+        "parts_total": sum(step.layout.grid.parts_total for step in steps),
+        "warnings": list(source.warnings),
     }
 
 
@@ -80,9 +91,9 @@ def settings_used(prepared: Prepared, step: Step, schedule: Schedule) -> dict[st
     return settings.model_dump(mode="json") | chosen
 
 
-def _source(prepared: Prepared) -> Card | None:
+def _source(job: Job, source: Group) -> Card | None:
     """What `verify` needs to open the source again. None for a Zarr store that is read without options."""
-    job, files = prepared.job, prepared.source.files
+    files = source.files
     if not files and not job.source_options and not job.reads_an_object:
         return None
     return {
@@ -98,9 +109,8 @@ def _settings_sources(prepared: Prepared) -> dict[str, str]:
     return {name: other if getattr(prepared.job.settings, name) is None else "given" for name in TUNED}
 
 
-def _workloads(prepared: Prepared, facts: Mapping[str, Any]) -> list[Card]:
+def _workloads(job: Job, steps: list[Step], results: list[str], facts: Mapping[str, Any]) -> list[Card]:
     """Of a chain, all workloads in its order. `chain` then says how each hands its arrays to the next."""
-    steps, results = prepared.steps, prepared.manifest.results
     members = [(step, member) for step in steps for member in step.work.members]
     entries = {m.name: _workload(step, m, facts.get(m.name, {}), results) for step, m in members if m.final}
     if not any(member.fusion for _, member in members):
@@ -108,7 +118,7 @@ def _workloads(prepared: Prepared, facts: Mapping[str, Any]) -> list[Card]:
     for step in steps:
         for member in step.work.steps:
             entries.setdefault(member.name, _workload(step, member, {}, []))
-    names = [workload.name for workload in prepared.job.workloads]
+    names = [workload.name for workload in job.workloads]
     staged = {member.workload.name for _, member in members if member.stages_an_output}
     ways = {name: "staged" if name in staged else "fused" for name in names[:-1]} | {names[-1]: "last"}
     return [entries[name] | {"chain": way} for name, way in ways.items()]

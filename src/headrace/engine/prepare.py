@@ -124,6 +124,14 @@ class Planned:
             )
         return differences(before, self.identity)
 
+    def refuse_another_job(self, manifest: Manifest) -> None:
+        of_the_job = self.job_changes_since(manifest)
+        if of_the_job:
+            raise InputError(
+                f"{self.job.out} holds the results of another job: {_listed(of_the_job)}. "
+                "Choose another --out, or replace them with --overwrite."
+            )
+
     def job_changes_since(self, manifest: Manifest) -> list[str]:
         """Those changes that `update` does not take, since they are not the input's."""
         if manifest.format == 1:
@@ -212,12 +220,12 @@ def prepare(
                 decided[f"{kept.step.name} staging"] = []
     # The layout of results should not follow the number of workers, and does only where memory demands it.
     try:
-        steps, decisions = _lay_out(planned, machine, budget_of(machine, job.settings), decided)
+        steps, decisions = lay_out(planned, machine, budget_of(machine, job.settings), decided)
         schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
     except BudgetError:
         if workers == 1:
             raise
-        steps, decisions = _lay_out(planned, machine, budget, decided)
+        steps, decisions = lay_out(planned, machine, budget, decided)
         schedules = [_schedule(step, machine, budget, job.settings, preferred) for step in steps]
     for schedule in schedules:
         for notice in schedule.notices:
@@ -265,9 +273,10 @@ def _count_workers(planned: Planned, machine: Machine, preferred: Settings | Non
     return workers
 
 
-def _lay_out(
+def lay_out(
     planned: Planned, machine: Machine, budget: Budget, decided: dict[str, Any]
 ) -> tuple[list[Step], dict[str, Any]]:
+    """The job's steps and the decisions behind them, among which those in `decided` stand."""
     maker = StepMaker(OutputFolder(planned.job.out).working, machine, budget, planned.job.settings, decided)
     return [step for work in planned.passes for step in maker.steps(work)], maker.decisions
 
@@ -298,24 +307,20 @@ def _meet(
         return found if not changes and found.device_kind == machine.kind else None, None
     if not changes:
         return found, None
-    of_the_job = planned.job_changes_since(found) if differences else []
-    if of_the_job:
-        raise InputError(
-            f"{output.out} holds the results of another job: {_listed(of_the_job)}. "
-            "Choose another --out, or replace them with --overwrite."
-        )
+    if differences:
+        planned.refuse_another_job(found)
     if not settings.update:
         raise InputError(
             f"{output.out} holds the results of another job, or of this one before its input changed: "
             f"{_listed(changes)}. Give --update to compute only what that touches, choose another --out, or "
             "replace them with --overwrite."
         )
-    return None, Update(_first_few(changes), _kept(planned, found, machine, same_identity=not differences))
+    return None, Update(first_few(changes), _kept(planned, found, machine, same_identity=not differences))
 
 
 def _changed_values(planned: Planned, found: Manifest, machine: Machine, output: OutputFolder) -> list[str]:
     try:
-        steps, _ = _lay_out(planned, machine, budget_of(machine, planned.job.settings), found.decisions)
+        steps, _ = lay_out(planned, machine, budget_of(machine, planned.job.settings), found.decisions)
     except (KeyError, TypeError) as error:
         raise output.damaged() from error
     return list(changed_chunks(steps)) or list(changed_rows(steps, planned.basis))
@@ -324,7 +329,7 @@ def _changed_values(planned: Planned, found: Manifest, machine: Machine, output:
 def _kept(planned: Planned, found: Manifest, machine: Machine, *, same_identity: bool) -> dict[str, Kept]:
     settings, output = planned.job.settings, OutputFolder(planned.job.out)
     # With the same shapes the earlier layout still fits, and an earlier headrace may have chosen another.
-    steps, _ = _lay_out(
+    steps, _ = lay_out(
         planned, machine, budget_of(machine, settings), found.decisions if same_identity else {}
     )
     if found.device_kind != machine.kind:
@@ -337,12 +342,12 @@ def _kept(planned: Planned, found: Manifest, machine: Machine, *, same_identity:
         raise output.damaged() from error
 
 
-def _first_few(changes: list[str]) -> list[str]:
+def first_few(changes: list[str]) -> list[str]:
     return changes if len(changes) <= 6 else [*changes[:5], f"and {len(changes) - 5} more"]
 
 
 def _listed(changes: list[str]) -> str:
-    return "; ".join(_first_few(changes))
+    return "; ".join(first_few(changes))
 
 
 def _machine_of_kind(kind: str, job: Job, find: Callable[[str], Machine]) -> Machine:

@@ -26,6 +26,8 @@ from headrace.workload import Columns, Finished
 _GATHERING_SHARES = 16
 """The last merge keeps one such share of the budget in memory, and needs a few more while it works."""
 
+PartsOfSink = Callable[[Sink[Any]], Parts]
+
 
 def about(member: Member) -> dict[str, Any]:
     """The note that each result file carries."""
@@ -52,9 +54,7 @@ def create_member_outputs(step: Step, member: Member) -> None:
         sink.create(step.destination(member), about(member))
 
 
-def finish(
-    step: Step, member: Member, source: Source, parts: Callable[[Sink[Any]], Parts] | None = None
-) -> Finished:
+def finish(step: Step, member: Member, source: Source, parts: PartsOfSink | None = None) -> Finished:
     """Merge a member's outputs over all parts, by default from their markers, and let the workload finish."""
     parts = parts or Markers(step).all_parts
     held_bytes = step.budget.host_bytes // _GATHERING_SHARES // len(step.work.members)
@@ -76,14 +76,21 @@ def finish(
         return member.workload.finish(merged, member.plan, source)
 
 
-def with_earlier_results(step: Step, steps: list[Step], source: Source) -> Step:
-    """The step with its constants filled in from the passes that ran for that purpose."""
+def with_earlier_results(
+    step: Step, steps: list[Step], source: Source, held: Mapping[str, PartsOfSink] | None = None
+) -> Step:
+    """The step with its constants filled in from the passes that ran for that purpose.
+
+    `held` has the parts of those steps, by name, that left no markers.
+    """
+    if not any(member.plan.earlier for member in step.work.members):
+        return step
     members = []
     for member in step.work.members:
         if member.plan.earlier:
             earlier = next(each for each in steps if each.name == earlier_name(member))
-            earlier = with_earlier_results(earlier, steps, source)
-            columns = finish(earlier, earlier.work.members[0], source).columns
+            earlier = with_earlier_results(earlier, steps, source, held)
+            columns = finish(earlier, earlier.work.members[0], source, (held or {}).get(earlier.name)).columns
             member = with_constants(member, columns, source)
         members.append(member)
     return replace(step, work=Pass(tuple(members)))
@@ -114,38 +121,42 @@ def publish_all(step: Step, source: Source, out: Path) -> dict[str, Finished]:
     with ThreadPoolExecutor(thread_name_prefix="headrace publish") as threads:
         for member in (member for member in step.work.members if member.final):
             finished[member.name] = finish(step, member, source)
-            if not member.table and finished[member.name].columns:
-                source.warn(
-                    f"The table of {member.name} holds its rows, so the columns "
-                    f"{list(finished[member.name].columns)} from its `finish` are not written. Return them as facts."
-                )
-            writes.append(threads.submit(_publish, step, member, finished[member.name], out))
+            tables = tables_from_finish(member, finished[member.name], source)
+            writes.append(threads.submit(_publish, step, member, tables, out))
     for write in writes:
         write.result()
     return finished
 
 
-def _publish(step: Step, member: Member, finished: Finished, out: Path) -> None:
-    """Put a member's results in the output folder."""
-    sinks = [sink for sink in member.sinks if sink.suffix]
-    if member.table and (finished.columns or not sinks):
-        _write_columns(step, member, finished.columns, out / member.table)
+def tables_from_finish(member: Member, finished: Finished, source: Source) -> dict[str, Columns]:
+    """The checked columns of each table that no sink writes, by its file's name."""
+    if not member.table and finished.columns:
+        source.warn(
+            f"The table of {member.name} holds its rows, so the columns "
+            f"{list(finished.columns)} from its `finish` are not written. Return them as facts."
+        )
     if finished.tables.keys() != member.further_tables.keys():
         raise WorkloadError(
             f"The `finish` of {member.name} gives the further tables {list(finished.tables)}, but its plan has "
             f"tables={list(member.plan.tables)}. Name the same ones in both."
         )
-    for name, file in member.further_tables.items():
-        _write_columns(step, member, finished.tables[name], out / file)
-    for sink in sinks:
+    tables = {}
+    if member.table and (finished.columns or not any(sink.suffix for sink in member.sinks)):
+        tables[member.table] = finished.columns
+    tables |= {file: finished.tables[name] for name, file in member.further_tables.items()}
+    for file, columns in tables.items():
+        shapes = {name: np.shape(column) for name, column in columns.items()}
+        if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
+            raise WorkloadError(
+                f"The columns of {Path(file).stem} have the shapes {shapes}. Make `finish` give them one length."
+            )
+    return tables
+
+
+def _publish(step: Step, member: Member, tables: Mapping[str, Columns], out: Path) -> None:
+    """Put a member's results in the output folder."""
+    for file, columns in tables.items():
+        write_table(out / file, [columns], 0, about(member), step.temporaries)
+    for sink in (sink for sink in member.sinks if sink.suffix):
         parts = Markers(step).all_parts(sink)
         sink.publish(parts, step.destination(member), out / member.result(sink), about(member))
-
-
-def _write_columns(step: Step, member: Member, columns: Columns, path: Path) -> None:
-    shapes = {name: np.shape(column) for name, column in columns.items()}
-    if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
-        raise WorkloadError(
-            f"The columns of {path.stem} have the shapes {shapes}. Make `finish` give them one length."
-        )
-    write_table(path, [columns], 0, about(member), step.temporaries)

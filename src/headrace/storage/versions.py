@@ -8,6 +8,8 @@ BASIS = 1
 """`.headrace/parts/basis.json`. With another format, an update computes everything again."""
 MARKERS = 2
 """`.headrace/parts`; the manifest holds this number. Format 2 adds arrays in compressed blocks, and reads both."""
+STORE_RECORD = 1
+"""`.headrace/stores/*.record`, the results of one small store of a run with `each`."""
 RUN_CARD = 1
 RESULT_NOTE = 1
 """The `headrace` metadata of a result's Parquet file or Zarr store."""

@@ -64,9 +64,11 @@ class Metrics:
             )
         )
         worker.active_seconds = max(worker.record.last - worker.record.first, 0.0)
-        # Counted back from now, since a worker's clock may not be this one.
-        part_seconds = max(report.record.last - report.record.first, 0.0)
-        self.first_read = min(self.first_read, time.perf_counter() - part_seconds)
+        self.note_start(report.record)
+
+    def note_start(self, record: Record) -> None:
+        """Of work that has just ended. It is counted back from now, since a worker's clock may not be this one."""
+        self.first_read = min(self.first_read, time.perf_counter() - max(record.last - record.first, 0.0))
 
     @property
     def pass_name(self) -> str:

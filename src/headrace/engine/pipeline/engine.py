@@ -1,15 +1,14 @@
 """The engine: it accepts parts, and carries their batches through every stage without draining in between."""
 
 import functools
-import math
 import os
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from threadpoolctl import ThreadpoolController
@@ -18,14 +17,12 @@ from headrace.devices.cuda.nvml import read_gpu
 from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.interface import Device
 from headrace.engine.metrics.record import PartReport, Record
-from headrace.engine.pipeline.compute import Computer
-from headrace.engine.pipeline.load import Lane, Loader
-from headrace.engine.pipeline.merge import Outcome, PartMerger
+from headrace.engine.pipeline.carrier import Carrier
+from headrace.engine.pipeline.load import Lane
+from headrace.engine.pipeline.merge import PartMerger
 from headrace.engine.pipeline.stages import Stages
 from headrace.engine.pipeline.threads import start_thread
 from headrace.engine.pipeline.transfer import SlabSource
-from headrace.engine.pipeline.write import Writer
-from headrace.engine.planning.grid import Coverage, volume
 from headrace.engine.planning.inputs import Region
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
@@ -69,27 +66,20 @@ class Engine:
     ) -> None:
         self.step, self.schedule, self.device = step, schedule, device
         self._markers = Markers(step)
-        input_bytes = Coverage(step.work, step.layout.grid).input_bytes
-        self._bytes_per_position = input_bytes / math.prod(step.work.extent)
         self._queue: deque[_Part] = deque()
         self._changed = threading.Condition()
         self._closing = False
         self._lane_error: BaseException | None = None
         with device.bound(), ExitStack() as resources:
-            if device.kind != "cuda":  # Lanes are the parallelism; BLAS threads would only compete with them.
-                resources.enter_context(_blas().limit(limits=1))
-            self._loader = Loader(step.work, schedule, device, slabs or device, settings, resources)
-            self._writer = Writer(step, schedule, device, slabs or device, resources)
+            resources.enter_context(one_blas_thread(device))
+            self._carrier = Carrier(step, schedule, device, settings, resources, slabs=slabs)
             self._committers = resources.enter_context(ThreadPoolExecutor(_COMMITTERS, "headrace commit"))
-            computer = Computer(step.work, device, self._loader.lanes[0].stream)
             if device.kind != "cuda" and any(member.setup for member in step.work.steps):
                 resources.enter_context(pytorch.one_thread())  # Only now, since `setup` may have imported it.
-            stages = Stages(
-                self._loader.read, self._loader.decode, computer.compute, self._writer.write, Lane.release
-            )
-            self._stages = change_stages(stages) if change_stages else stages
+            if change_stages:
+                self._carrier.stages = change_stages(self._carrier.stages)
             self._resources = resources.pop_all()
-        self._threads = [start_thread(lane.track, self._serve, lane) for lane in self._loader.lanes]
+        self._threads = [start_thread(lane.track, self._serve, lane) for lane in self._carrier.lanes]
 
     def submit(self, part: int) -> Future[PartReport]:
         batches = enumerate(self.step.layout.grid.batches(part, self.schedule.batch))
@@ -107,18 +97,14 @@ class Engine:
         if self._lane_error:
             raise self._lane_error
         if self._stalled():
-            raise DeviceFaultError(
-                f"{self.device.label} has been decoding one batch for {STALL_SECONDS} s; a damaged chunk can "
-                "cause that. Run the same command again with --decode host, which names it."
-            )
+            raise stall_error(self.device)
 
     def close(self) -> None:
         """Stop promptly. Parts that are whole are still committed; the others end in `CancelledError`."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-        self._loader.stop()
-        self._writer.stop()
+        self._carrier.stop()
         for thread in self._threads:
             while thread.is_alive():
                 if self._stalled():
@@ -133,8 +119,7 @@ class Engine:
             self._resources.close()
 
     def _stalled(self) -> bool:
-        since = list(filter(None, (lane.decoding_since for lane in self._loader.lanes)))
-        return bool(since) and time.perf_counter() - min(since) > STALL_SECONDS
+        return any_is_stalled(self._carrier.lanes)
 
     def _serve(self, lane: Lane) -> None:
         try:
@@ -146,14 +131,16 @@ class Engine:
     def _serve_batch(self, lane: Lane, part: _Part, number: int, region: Region) -> None:
         try:
             with self.device.bound():
-                outcome = self._run_stages(lane, region, Record(part.index, number, pass_name=self.step.name))
+                outcome = self._carrier.carry(
+                    lane, region, Record(part.index, number, pass_name=self.step.name)
+                )
             with part.lock:
                 part.merger.add(number, outcome)
         except BaseException as error:
             part.error = part.error or error
             with suppress(DeviceFaultError), self.device.bound():
                 lane.stream.mark().wait()
-        self._stages.release(lane)
+        self._carrier.stages.release(lane)
         self._release_part(part)
 
     def _next_batch(self) -> tuple[_Part, int, Region] | None:
@@ -191,24 +178,28 @@ class Engine:
             record.span("commit", f"commit {threading.current_thread().name[-1]}", start, time.perf_counter())
             with self.device.bound():
                 used = self.device.used_bytes(), read_gpu(self.device.label)
-            report = PartReport(part.index, _process_name(), self.device.label, record, *used)
+            report = PartReport(part.index, process_name(), self.device.label, record, *used)
         except BaseException as error:
             part.future.set_exception(error)
         else:
             part.future.set_result(report)
 
-    def _run_stages(self, lane: Lane, region: Region, record: Record) -> Outcome:
-        loaded = self._stages.read(lane, region, record)
-        self._stages.decode(lane, loaded, record)
-        if self._closing:
-            raise CancelledError
-        outputs = self._stages.compute(lane, loaded, region, record)
-        on_host = self._writer.download_for_marker(lane, outputs, record)
-        folders = self._stages.write(outputs, region, record)
-        record.counts["batches"] += 1
-        record.counts["input_bytes"] += volume(region) * self._bytes_per_position
-        record.samples.append(dict(record.seconds))
-        return Outcome(on_host, loaded.stamps, folders, record)
+
+def any_is_stalled(lanes: Iterable[Lane]) -> bool:
+    since = list(filter(None, (lane.decoding_since for lane in lanes)))
+    return bool(since) and time.perf_counter() - min(since) > STALL_SECONDS
+
+
+def stall_error(device: Device) -> DeviceFaultError:
+    return DeviceFaultError(
+        f"{device.label} has been decoding one batch for {STALL_SECONDS} s; a damaged chunk can "
+        "cause that. Run the same command again with --decode host, which names it."
+    )
+
+
+def one_blas_thread(device: Device) -> AbstractContextManager[object]:
+    """On the host, lanes are the parallelism. BLAS threads would only compete with them."""
+    return nullcontext() if device.kind == "cuda" else _blas().limit(limits=1)
 
 
 @functools.cache
@@ -216,5 +207,5 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _process_name() -> str:
+def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"

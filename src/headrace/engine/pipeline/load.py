@@ -19,7 +19,7 @@ from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.gather import Gather
 from headrace.devices.interface import Device, Encoded, Mark
 from headrace.engine.metrics.record import Record
-from headrace.engine.pipeline.threads import ThreadPool
+from headrace.engine.pipeline.threads import CallingThread, ThreadPool
 from headrace.engine.pipeline.transfer import Channel, SlabRing, SlabSource, open_channel
 from headrace.engine.planning.inputs import Indexes, Region, chunk_table
 from headrace.engine.planning.passes import Pass
@@ -104,7 +104,10 @@ class Loaded:
 
 
 class Loader:
-    """The readers and lanes of one pass. They close with `resources`."""
+    """The readers and lanes of one pass. They close with `resources`.
+
+    A `borrowed` lane is the only one, and reads for itself. The loader then starts no thread and takes no stream.
+    """
 
     def __init__(
         self,
@@ -114,6 +117,7 @@ class Loader:
         slabs: SlabSource,
         settings: Settings,
         resources: ExitStack,
+        borrowed: Lane | None = None,
     ) -> None:
         self._work, self._schedule, self._device = work, schedule, device
         self._readers: dict[str, ChunkReader] = {}
@@ -124,22 +128,33 @@ class Loader:
             )
         for variable in work.variables:
             self._load_code(self._readers[variable.location], len(variable.shape))
-        device.expect((work.name, schedule))
-        self.lanes: list[Lane] = []
-        for number in range(schedule.lanes):
-            channel = open_channel(device, slabs, f"lane {number}", number, download_slab_bytes(schedule))
-            self.lanes.append(Lane(resources.enter_context(channel)))
-        for lane in self.lanes:
-            resources.callback(lane.give_away)  # Runs after the readers' streams have drained.
-        sizes = [schedule.group_chunks(r.format) * self._slot_bytes(r) for r in self._readers.values()]
-        self._slabs = resources.enter_context(closing(SlabRing(slabs, schedule.slabs, max(sizes))))
+        slab_bytes = max(
+            schedule.group_chunks(r.format) * self._slot_bytes(r) for r in self._readers.values()
+        )
+        if borrowed:  # Then the slabs that the device has kept from like steps fit, and none is pinned anew.
+            slab_bytes = 1 << (slab_bytes - 1).bit_length()
+        self.lanes = [borrowed] if borrowed else self._open_lanes(slabs, resources)
+        self._slabs = resources.enter_context(closing(SlabRing(slabs, schedule.slabs, slab_bytes)))
         self._slabs_taken = itertools.count()
-        channels = [
+        self._reader_pool: ThreadPool | CallingThread
+        if borrowed:
+            self._channels, self._reader_pool = [borrowed.channel], CallingThread(borrowed.channel)
+            return
+        self._channels = [
             resources.enter_context(open_channel(device, slabs, "reader", n, 0))
             for n in range(schedule.readers)
         ]
-        self._reader_pool = resources.enter_context(closing(ThreadPool("reader", channels)))
-        self._channels = channels
+        self._reader_pool = resources.enter_context(closing(ThreadPool("reader", self._channels)))
+
+    def _open_lanes(self, slabs: SlabSource, resources: ExitStack) -> list[Lane]:
+        device, schedule, lanes = self._device, self._schedule, []
+        device.expect((self._work.name, schedule))
+        for number in range(schedule.lanes):
+            channel = open_channel(device, slabs, f"lane {number}", number, download_slab_bytes(schedule))
+            lanes.append(Lane(resources.enter_context(channel)))
+        for lane in lanes:
+            resources.callback(lane.give_away)  # Runs after the readers' streams have drained.
+        return lanes
 
     def stop(self) -> None:
         """End the reads that wait, for a reader or for a server, in `CancelledError`."""

@@ -64,12 +64,12 @@ class PartMerger:
         self._early[number] = outcome
         self._early_bytes += _memory_bytes(outcome)
         while self._next in self._early:
-            self._take(self._early.pop(self._next))
+            self._merge(self._early.pop(self._next))
             self._next += 1
         if not self._early:
             self._early_file = None
 
-    def _take(self, outcome: Outcome) -> None:
+    def _merge(self, outcome: Outcome) -> None:
         self._early_bytes -= _memory_bytes(outcome)
         for key, collector in self._collectors.items():
             collector.add(outcome.arrays.pop(key))
@@ -81,12 +81,16 @@ class PartMerger:
     def commit(self, markers: Markers, part: int) -> None:
         """The part's objects are durable before its marker is. The merger is empty afterwards."""
         sync_names(self._folders, self.step.folder)
+        markers.publish(part, *self.take(), self.record.findings)
+
+    def take(self) -> tuple[dict[Key, SavedPartial], list[Stamps]]:
+        """The part's outputs, and each variable's stamps. The merger is empty afterwards."""
         arrays = {key: self._collectors.pop(key).for_marker() for key in self._sinks}
         stamps = []
         for variable in self.step.work.variables:
             chunks, values = zip(*self._stamps.pop(variable.location), strict=True)
             stamps.append((np.concatenate(chunks), np.concatenate(values)))
-        markers.publish(part, arrays, stamps, self.record.findings)
+        return arrays, stamps
 
 
 def _memory_bytes(outcome: Outcome) -> int:

@@ -76,6 +76,24 @@ class ThreadPool:
                 call.done.set()
 
 
+class CallingThread:
+    """In place of a pool, for work too small to share: whoever calls `map` does it, with its own channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._stopping = channel, False
+
+    def map(self, work: Callable[[Channel, Item], Result], items: Sequence[Item]) -> list[Result]:
+        results = []
+        for item in items:
+            if self._stopping:
+                raise CancelledError
+            results.append(work(self._channel, item))
+        return results
+
+    def stop(self) -> None:
+        self._stopping = True
+
+
 def start_thread(name: str, work: Callable[..., None], *args: Any) -> threading.Thread:
     # A daemon, so that a thread stuck on a stalled device cannot keep the process alive.
     thread = threading.Thread(target=work, args=args, name=f"headrace {name}", daemon=True)

@@ -144,11 +144,7 @@ class Coverage:
     def __init__(self, work: Pass, grid: Grid) -> None:
         self.work, self.grid = work, grid
         self._counts: dict[tuple[int, int, int], tuple[float, int]] = {}
-        self.once_bytes = sum(
-            batch_input.chunk_bytes * math.prod(axis.chunk_count for axis in batch_input.axes)
-            for batch_input in work.fetches
-        )
-        """Decoded bytes if no chunk were decoded twice."""
+        self.once_bytes = work.once_bytes
         self.cell_bytes = self.once_bytes / math.prod(grid.cells)
 
     @property

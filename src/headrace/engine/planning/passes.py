@@ -1,6 +1,7 @@
 """Planning workloads, and grouping those that can share one read of the store into a pass."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -162,6 +163,14 @@ class Pass:
             batch_input.variable
             for batch_input in _distinct(self.inputs, lambda batch_input: batch_input.variable.location)
         ]
+
+    @functools.cached_property
+    def once_bytes(self) -> int:
+        """Decoded bytes if no chunk were decoded twice."""
+        return sum(
+            batch_input.chunk_bytes * math.prod(axis.chunk_count for axis in batch_input.axes)
+            for batch_input in self.fetches
+        )
 
     def needed(self, variable: Variable) -> tuple[Indexes | None, ...]:
         """For each axis of a variable, the positions that any input looks at. None stands for all of them."""

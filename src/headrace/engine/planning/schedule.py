@@ -30,6 +30,7 @@ ASKED_FOR = "asked for"
 SLAB_BYTES = 64 * MiB
 """Each slab costs half a millisecond of the GIL, so smaller ones cannot carry 30 GB/s."""
 _DECODING_SLAB_BYTES = 16 * MiB  # A core decodes this in 30 ms; more would leave others idle at the end.
+_LANE_SLAB_BYTES = 8 * MiB  # For a lane that reads for itself. There is one such lane for each core.
 _RULE_OF_THUMB = {"cpu": (8 * MiB, None), "host": (512 * MiB, 5), "device": (GiB, 5)}
 """Batch bytes and prefetch, by route. The CPU computes a batch on every core."""
 _COMPACT_RULE = (2 * GiB, 7, 256 * MiB)
@@ -95,8 +96,7 @@ class Scheduler:
 
     def fit(self, settings: Settings, preferred: Settings | None = None) -> Schedule:
         """`settings` are kept or refused. `preferred` ones, such as a saved tuning, shrink if they must."""
-        given = {name: getattr(settings, name) for name in TUNED if getattr(settings, name) is not None}
-        wanted = (preferred or Settings()).model_copy(update=given)
+        wanted = _wanted(settings, preferred)
         schedule = self._wanted_schedule(wanted) if wanted.batch_size else self._filling_schedule(wanted)
         while not self._fits(schedule):
             smaller = next(self._smaller_schedules(schedule, settings), None)
@@ -105,6 +105,15 @@ class Scheduler:
             schedule = self._with_memory_needs(smaller)
         return replace(
             schedule, notices=batch_size_notices(self.coverage, schedule.batch, settings.batch_size)
+        )
+
+    def for_one_lane(self, settings: Settings, preferred: Settings | None = None) -> Schedule:
+        """The batches and the route that `fit` wants, for one lane that reads for itself. It may not fit."""
+        wanted = self._choices(_wanted(settings, preferred))
+        slab_bytes = min(1 << (self.coverage.bytes(wanted.batch) - 1).bit_length(), _LANE_SLAB_BYTES)
+        notices = batch_size_notices(self.coverage, wanted.batch, settings.batch_size)
+        return self._with_memory_needs(
+            replace(wanted, prefetch=0, readers=1, slab_bytes=slab_bytes, notices=notices)
         )
 
     def halved(self, schedule: Schedule) -> Schedule | None:
@@ -127,6 +136,10 @@ class Scheduler:
         return schedule
 
     def _wanted_schedule(self, settings: Settings, most_in_flight_bytes: float = math.inf) -> Schedule:
+        return self._with_memory_needs(self._choices(settings, most_in_flight_bytes))
+
+    def _choices(self, settings: Settings, most_in_flight_bytes: float = math.inf) -> Schedule:
+        """A schedule without what follows from its first fields."""
         cores, on_cpu = self.budget.cores, self.machine.kind == "cpu"
         readers = settings.readers or min(cores if on_cpu or cores <= 4 else cores - 1, 32)
         decode, reason = self._route(settings.decode, readers)
@@ -148,7 +161,7 @@ class Scheduler:
         share = min(self.coverage.bytes(batch) * (prefetch + 1) / 2, self.coverage.once_bytes / 8) / readers
         largest = _DECODING_SLAB_BYTES if on_cpu or decodes else slab_limit
         slab_bytes = 2 ** math.floor(math.log2(min(max(share, MiB), largest)))
-        return self._with_memory_needs(Schedule(batch, prefetch, readers, decode, reason, slab_bytes))
+        return Schedule(batch, prefetch, readers, decode, reason, slab_bytes)
 
     def _route(self, asked: Route | None, readers: int) -> tuple[Route, str]:
         forms = [self.formats[variable.location] for variable in self.work.variables]
@@ -305,6 +318,11 @@ class Scheduler:
             f"{format_bytes(allowed)}; a chunk of {largest.variable.name!r}, {largest.variable.chunks}, is "
             f"{format_bytes(largest.chunk_bytes)}{reductions}. Raise --{side}-memory, or {other}."
         )
+
+
+def _wanted(settings: Settings, preferred: Settings | None) -> Settings:
+    given = {name: getattr(settings, name) for name in TUNED if getattr(settings, name) is not None}
+    return preferred.model_copy(update=given) if preferred else settings
 
 
 def download_slab_bytes(schedule: Schedule) -> int:

@@ -1,6 +1,7 @@
 """A step: a pass with its layout, as an engine runs it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from headrace.devices.machine import Machine
@@ -42,7 +43,7 @@ class Step:
         member = self.work.members[0]
         return not member.final and (isinstance(member.workload, Copy) or member.stages_an_output)
 
-    @property
+    @cached_property
     def temporaries(self) -> Path:
         return self.folder / "temporary" / self.attempt
 
@@ -50,8 +51,15 @@ class Step:
         return unfinished_store(self.stores or self.folder, member)
 
     def destination(self, member: Member) -> Destination:
-        arrays, extent = self.layout.arrays.get(member.name, {}), self.work.named(self.work.extent)
-        return Destination(self.folder, self.temporaries, self.store(member.name), arrays, extent)
+        return self._destinations[member.name]
+
+    @cached_property
+    def _destinations(self) -> dict[str, Destination]:
+        arrays, extent = self.layout.arrays, self.work.named(self.work.extent)
+        return {
+            name: Destination(self.folder, self.temporaries, self.store(name), arrays.get(name, {}), extent)
+            for name in (member.name for member in self.work.members)
+        }
 
     def sides(self, part: int) -> dict[str, slice]:
         """Where a part lies along each split dimension."""
@@ -65,4 +73,4 @@ class Step:
 
 
 def unfinished_store(folder: Path, member: str) -> Path:
-    return folder / "arrays" / f"{member}.zarr"
+    return folder / f"arrays/{member}.zarr"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.engine.planning.step import Step
 from headrace.engine.resume.basis import Basis, read_bases
-from headrace.engine.resume.markers import Markers
+from headrace.engine.resume.markers import Markers, Stamps
 from headrace.errors import DamagedChunkError
 from headrace.source import Variable
 from headrace.storage.opening import open_reader
@@ -22,13 +22,17 @@ def changed_chunks(steps: Sequence[Step]) -> Iterator[str]:
         for number, variable in enumerate(step.work.variables):
             if step.is_staged(variable) or not finished:
                 continue
-            with closing(open_reader(variable)) as reader:
-                for part in finished:
-                    chunks, stamps = markers.stamps(part, number)
-                    changed = chunks[reader.stamps(chunks) != stamps]
-                    if len(changed):
-                        yield _describe_change(variable, reader, changed[:1])
-                        break
+            yield from first_change(variable, (markers.stamps(part, number) for part in finished))
+
+
+def first_change(variable: Variable, read: Iterable[Stamps]) -> Iterator[str]:
+    """A sentence on the first of these chunks that no longer has its stamp, if there is one."""
+    with closing(open_reader(variable)) as reader:
+        for chunks, stamps in read:
+            changed = chunks[reader.stamps(chunks) != stamps]
+            if len(changed):
+                yield _describe_change(variable, reader, changed[:1])
+                return
 
 
 def changed_rows(steps: Sequence[Step], basis_of: Callable[[Step], Basis]) -> Iterator[str]:

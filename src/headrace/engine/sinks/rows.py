@@ -66,12 +66,13 @@ class RowsSink(Sink[Rows]):
         return _RowCollector(self.member)
 
     def publish(self, parts: Parts, destination: Destination, result: Path, note: Mapping[str, Any]) -> None:
-        def blocks() -> Iterator[Columns]:
-            for sides, outputs in parts:
-                yield self._labels(sides) | {name: loaded(partial)[0] for name, partial in outputs.items()}
-
         (rows,) = destination.extent.values()
-        write_table(result, blocks(), rows, note, destination.temporaries)
+        write_table(result, self.blocks(parts), rows, note, destination.temporaries)
+
+    def blocks(self, parts: Parts) -> Iterator[Columns]:
+        """The table's rows, a part at a time."""
+        for sides, outputs in parts:
+            yield self._labels(sides) | {name: loaded(partial)[0] for name, partial in outputs.items()}
 
     def comparer(self, result: Path, destination: Destination) -> Comparer:
         reader = RowReader(result, *destination.extent.values())

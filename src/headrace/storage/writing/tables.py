@@ -27,10 +27,13 @@ def write_table(
     path: Path, blocks: Iterable[Columns], rows: int, about: Mapping[str, Any], temporaries: Path
 ) -> None:
     """Write blocks of rows in order, one in memory at a time. `about` goes under the metadata key `headrace`."""
+    write_arrow_tables(path, arrow_tables(blocks, about), rows, temporaries)
+
+
+def arrow_tables(blocks: Iterable[Columns], about: Mapping[str, Any]) -> Iterator[Any]:
+    """The blocks' rows in order, a few megabytes at a time."""
     metadata = {"headrace": json.dumps(about)}
-    write_arrow_tables(
-        path, (_as_arrow(block, metadata) for block in _small_blocks(blocks)), rows, temporaries
-    )
+    return (_as_arrow(block, metadata) for block in _small_blocks(blocks))
 
 
 def write_arrow_tables(path: Path, tables: Iterable[Any], rows: int, temporaries: Path) -> None:
