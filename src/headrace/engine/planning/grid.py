@@ -37,7 +37,7 @@ class Grid:
     cuts: tuple[tuple[int, ...], ...] = field(default=(), kw_only=True)
     """For each dimension, if any has some: cells at which a part starts although the one before it is short."""
 
-    @property
+    @functools.cached_property
     def cells(self) -> Box:
         return tuple(-(-(n + p) // c) for n, p, c in zip(self.extent, self.phase, self.cell, strict=True))
 
@@ -93,6 +93,13 @@ class Grid:
 
     def intervals(self, dim: int, size: int, most: int = _SAMPLED_INTERVALS) -> tuple[Indexes, Indexes, int]:
         """Starts and stops of some evenly spread batches along a dimension, and how many there are in all."""
+        if (
+            self.cells[dim] <= most
+        ):  # Then these are all the batches, and NumPy would take longer over so few.
+            ends = itertools.pairwise([*self.starts[dim], self.cells[dim]])
+            firsts = [first for start, end in ends for first in range(start, end, size)]
+            positions = self._positions(dim, np.array([*firsts, self.cells[dim]]))
+            return positions[:-1], positions[1:], len(firsts)
         part, edges = self.part[dim], np.array(self._edges(dim))
         per_part, lengths = -(-part // size), edges[1:] - edges[:-1]
         counts = lengths // part * per_part + -(-(lengths % part) // size)

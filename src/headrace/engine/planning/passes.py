@@ -184,7 +184,8 @@ class Pass:
                 continue
             positions = [np.asarray(axis.selected) for axis in axes]
             positions += [each.used[number] for each in inputs if number in each.used]
-            needed.append(np.unique(np.concatenate(positions)))
+            ordered = np.sort(np.concatenate(positions))  # `numpy.unique` takes ten times as long.
+            needed.append(ordered[np.diff(ordered, prepend=-1) > 0])
         return tuple(needed)
 
     def copies_inputs(self, member: Member) -> bool:

@@ -50,6 +50,8 @@ class StepMaker:
         self.folder, self.machine, self.budget, self.settings = folder, machine, budget, settings
         self.decisions = dict(decisions)
         self._formats: dict[str, ChunkFormat] = {}
+        self._chosen: dict[Pass, Step] = {}
+        """The step of each pass whose layout was chosen here."""
 
     def steps(self, work: Pass) -> list[Step]:
         work = self._reading_staged_outputs(work)
@@ -92,6 +94,13 @@ class StepMaker:
         return replace(variable, location=location, opener=view)
 
     def _step(self, work: Pass, saved: dict[str, Any] | None = None) -> Step:
+        if saved:
+            return self._new_step(work, saved)
+        if work not in self._chosen:
+            self._chosen[work] = self._new_step(work, None)
+        return self._chosen[work]
+
+    def _new_step(self, work: Pass, saved: dict[str, Any] | None) -> Step:
         layout = (
             Layout.from_json(saved) if saved else choose_layout(work, self.budget, self.settings.part_size)
         )

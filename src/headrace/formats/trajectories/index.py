@@ -50,11 +50,16 @@ def stacked_boxes(boxes: Sequence[Floats | None]) -> Floats:
 
 
 class FileBytes:
-    """The first `size_bytes` of a file, for reading many small headers in their order."""
+    """The first `size_bytes` of a file, for reading many small headers in their order.
 
-    def __init__(self, file: RangeFile, size_bytes: int, descriptor: int | None) -> None:
+    `content` is the start of the file, where the caller has read that.
+    """
+
+    def __init__(
+        self, file: RangeFile, size_bytes: int, descriptor: int | None, content: bytes = b""
+    ) -> None:
         self.file, self.size_bytes, self._descriptor = file, size_bytes, descriptor
-        self._block, self._block_offset, self._last_offset = b"", 0, 0
+        self._block, self._block_offset, self._last_offset = content, 0, 0
 
     def read(self, offset: int, count: int) -> bytes:
         """Fewer than `count` bytes only at the end."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from headrace.codecs import xtc
 from headrace.errors import InputError
+from headrace.formats.sharing import shared
 from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.files import (
     Clock,
@@ -58,9 +59,9 @@ def describe(
     """
     # No slower route can stand in for these loops, so a first run compiles them while it parses and indexes.
     if any(str(location).lower().endswith(".xtc") for location in locations):
-        xtc.start_compiling()
+        shared("compiling", lambda: xtc, xtc.start_compiling)
     if options.unwrap and options.topology:
-        mending.start_compiling()
+        shared("compiling", lambda: mending, mending.start_compiling)
     trajectory = _Trajectory(locations, options, cache, keep)
     selected, boxes = trajectory.selected(), trajectory.boxes
     clock = Clock()

@@ -52,15 +52,21 @@ def tail_checksum(file: RangeFile, offsets: Table, sizes: Table) -> int:
     return zlib.crc32(tail.data)
 
 
-def sample_checksums(file: RangeFile, offsets: Table, sizes: Table) -> NDArray[np.uint32]:
+def sample_checksums(
+    file: RangeFile, offsets: Table, sizes: Table, content: bytes | None
+) -> NDArray[np.uint32]:
     """Of the end of one frame and the start of the next, in turn. Indexing has just read those pages.
 
     A checksum of all bytes would take as long as the run. A remote file cannot grow, so its stamp serves.
+    `content` is the whole file, where that has been read.
     """
     if file.is_remote:
         return np.zeros(len(offsets), np.uint32)
     counts = np.minimum(sizes, _SAMPLE_BYTES)
     starts = offsets + (sizes - counts) * (np.arange(len(offsets)) % 2 == 0)
+    if content is not None:
+        cuts = map(slice, starts.tolist(), (starts + counts).tolist())
+        return np.array([zlib.crc32(content[cut]) for cut in cuts], np.uint32)
     with file.open() as stream:
         samples = map(os.pread, itertools.repeat(stream.fileno()), map(int, counts), map(int, starts))
         return np.fromiter(map(zlib.crc32, samples), np.uint32, len(offsets))

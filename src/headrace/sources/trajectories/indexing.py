@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.sharing import is_sharing
 from headrace.formats.trajectories.files import check_atom_count, checked_frames
-from headrace.formats.trajectories.index import Encoding, FrameIndex, file_bytes, stacked_boxes
+from headrace.formats.trajectories.index import Encoding, FileBytes, FrameIndex, file_bytes, stacked_boxes
 from headrace.formats.trajectories.library import mdanalysis_version, quiet, refusing
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.readers.base import System
@@ -38,9 +38,10 @@ def indexed(file: NamedFile, system: System | None, topology: NamedFile, keep: K
     key: list[Any] = [file.key, system and [system.box_angles, system.lammps_units], mdanalysis_version()]
     if system and not file.reader.has_index:
         key.append(system.atom_count)
-    indexer = _Indexer(file, system, topology)
     # Among many stores, following a short file's headers costs less than a folder that keeps them.
-    found = indexer.by_headers if is_sharing() and _is_short(file, system) else None
+    is_short = is_sharing() and _is_short(file, system)
+    indexer = _Indexer(file, system, topology, reads_whole=is_short)
+    found = indexer.by_headers if is_short else None
     if isinstance(found, FrameIndex):
         (arrays, facts), folder = indexer.index(Path()), Path()
     else:
@@ -63,14 +64,20 @@ def indexed(file: NamedFile, system: System | None, topology: NamedFile, keep: K
 
 
 def _is_short(file: NamedFile, system: System | None) -> bool:
-    if system is None or file.file.is_remote:
-        return False
-    return file.size_bytes <= min(_SHORT_FILE_BYTES, system.atom_count * _SHORT_BYTES_PER_ATOM)
+    most_bytes = system.atom_count * _SHORT_BYTES_PER_ATOM if system else _SHORT_FILE_BYTES
+    is_indexed_in_place = file.reader.has_index and not file.file.is_remote
+    return is_indexed_in_place and file.size_bytes <= min(_SHORT_FILE_BYTES, most_bytes)
 
 
 class _Indexer:
-    def __init__(self, file: NamedFile, system: System | None, topology: NamedFile) -> None:
+    """With `reads_whole` it reads the file at once. A read for each frame would give up the GIL each time."""
+
+    def __init__(
+        self, file: NamedFile, system: System | None, topology: NamedFile, *, reads_whole: bool
+    ) -> None:
         self._file, self._system, self._topology = file, system, topology
+        self._reads_whole = reads_whole
+        self._content: bytes | None = None
         self._what = f"Cannot read the trajectory {file.location} as {file.reader.format_name}"
         self._next_step = "Check that it is the right file, and that it is whole."
         if system:
@@ -87,8 +94,13 @@ class _Indexer:
         reader.system = self._system
         if reader.has_index and file.is_packed:
             return "it is compressed as a whole"
-        with refusing(self._what, self._next_step), file_bytes(file.file, file.size_bytes) as stored:
-            return reader.index(stored)
+        with refusing(self._what, self._next_step):
+            if self._reads_whole:
+                with file.file.open() as stream:
+                    self._content = content = stream.read(file.size_bytes)
+                return reader.index(FileBytes(file.file, file.size_bytes, None, content))
+            with file_bytes(file.file, file.size_bytes) as stored:
+                return reader.index(stored)
 
     def index(self, folder: Path) -> tuple[Arrays, Facts]:
         file, reader, found = self._file, self._file.reader, self.by_headers
@@ -97,7 +109,7 @@ class _Indexer:
             reader = file.local_reader
             facts = {"reason": found, "tail_checksum": 0}
         else:
-            index, samples = found, sample_checksums(file.file, found.offsets, found.sizes)
+            index, samples = found, sample_checksums(file.file, found.offsets, found.sizes, self._content)
             facts = {"reason": "", "tail_checksum": tail_checksum(file.file, index.offsets, index.sizes)}
         arrays = {name: getattr(index, name) for name in ("offsets", "sizes", "boxes", "times")}
         return arrays | {"samples": samples}, facts | {

@@ -4,9 +4,10 @@
 the same arithmetic in the same order, so a position has the same bits on any device.
 """
 
+import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ MOVED, DOUBTFUL, AMBIGUOUS = 1, 2, 4
 MOVED_FRAMES = "moved"
 _PROBLEMS = {"doubtful": DOUBTFUL, "ambiguous": AMBIGUOUS}
 _THREADS = 256
+_ALIGNMENT_BYTES = 16
 
 Outcomes = NDArray[np.uint8]
 
@@ -91,9 +93,22 @@ class BatchMender:
 
         with self._lock:
             if self._on_gpu is None:
-                self._on_gpu = Tables(*map(cupy.asarray, self._tables))
+                self._on_gpu = Tables(*_uploaded_together(self._tables))
                 cupy.cuda.get_current_stream().synchronize()  # Other streams use them too.
             return self._on_gpu
+
+
+def _uploaded_together(arrays: Sequence[NDArray[Any]]) -> list[Array]:
+    """In one copy, since each takes as long as a small store's kernels."""
+    import cupy
+
+    pieces = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT_BYTES) for array in arrays]
+    packed = cupy.asarray(np.frombuffer(b"".join(pieces), np.uint8))
+    starts = itertools.accumulate(map(len, pieces), initial=0)
+    return [
+        cupy.ndarray(array.shape, array.dtype, packed.data + start)
+        for array, start in zip(arrays, starts, strict=False)
+    ]
 
 
 def start_compiling() -> None:
