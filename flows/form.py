@@ -22,6 +22,14 @@ _TEXT: Schema = {"type": "string"}
 _TEXTS: Schema = {"type": "array", "items": _TEXT}
 _NULL: Schema = {"type": "null"}
 """It leaves the value to the job file or the default."""
+_WORDS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n")
+_IN_ANY_CASE = "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in _WORDS)
+_OTHER_SPELLINGS: dict[str, list[Schema]] = {
+    "integer": [_TEXT | {"pattern": r"^\s*\+?\d[\d_]*(\.0*)?\s*$"}],
+    "number": [_TEXT | {"pattern": r"^\s*\+?[\d_.]+([eE][-+]?\d+)?\s*$"}],
+    "boolean": [_TEXT | {"pattern": f"^([01]|{_IN_ANY_CASE})$"}, {"type": "integer", "enum": [0, 1]}],
+}
+"""The library takes these too. A deployment that is filled in from a template or a variable has its values in quotes."""
 
 Text = Annotated[Any, WithJsonSchema(_TEXT)]
 TextOrList = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, _TEXTS]})]
@@ -67,6 +75,8 @@ def _settings() -> dict[str, tuple[FieldInfo, list[Schema]]]:
             kinds = [kind for kind in kinds if kind != _NULL]
             if _parses_text(field):
                 kinds = [_TEXT, *(kind for kind in kinds if kind != _TEXT)]
+            elif _TEXT not in kinds:
+                kinds += [other for kind in kinds for other in _OTHER_SPELLINGS.get(kind["type"], ())]
             settings[name] = field, kinds
     return settings
 

@@ -42,6 +42,8 @@ def test_the_server_takes_values_as_a_job_file_has_them(accepts):
     assert accepts("run_flow", shared | {"batch_size": "256MiB", "host_memory": "8GiB", "budget": "5min"})
     assert accepts("run_flow", {"batch_size": 64, "part_size": 4096, "budget": 2.5, "prefetch": None})
     assert accepts("run_flow", {"credentials": {"s3://lab": "secret/lab"}, "overwrite": True})
+    assert accepts("run_flow", {"prefetch": "4", "price_per_hour": "2.5", "overwrite": "True", "strict": 0})
+    assert accepts("tune_flow", {"prefetch": ["0", 4], "readers": "2"})
     assert accepts(
         "tune_flow", {"batch_size": ["64MiB", 128], "prefetch": [0, 4], "decode": ["host"], "readers": 2}
     )
@@ -51,6 +53,7 @@ def test_the_server_takes_values_as_a_job_file_has_them(accepts):
     ("name", "parameters"),
     [
         ("run_flow", {"prefetch": -1}),
+        ("run_flow", {"prefetch": "many"}),
         ("run_flow", {"prefetch": [1, 2]}),
         ("run_flow", {"decode": "gpu"}),
         ("run_flow", {"overwrite": "perhaps"}),
