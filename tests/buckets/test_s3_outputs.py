@@ -16,6 +16,7 @@ from headrace.buckets.client import Bucket
 from headrace.errors import HeadraceError, InputError, StorageError
 from headrace.report import summary, write_report
 from headrace.storage.objects.credentials import using_credentials
+from support.clusters import eventually
 from support.commands import python, started, until
 from support.runs import KINDS, PARTS, assert_right, make_store, run, stop_after
 from support.s3 import KEY, SECRET, bucket, serving_s3
@@ -295,6 +296,26 @@ def test_each_reads_a_folder_of_a_bucket_and_updates_its_results_there(out, endp
     for name in ("a.zarr", "b.zarr"):
         assert_right(kinds, tmp_path / name, out.download() / name)
     assert headrace.Result.open(out.url).dataset(store="b.zarr")["total"].shape == (24, 64)
+    assert headrace.verify(out.url, sample="all").ok
+
+
+def test_records_of_small_stores_are_saved_as_they_end_and_serve_another_machine(
+    out, tmp_path, move, monkeypatch
+):
+    monkeypatch.setattr(working_copy, "SAVE_SECONDS", 0.01)
+    stores, saved = [make_store(tmp_path / f"{name}.zarr") for name in "ab"], []
+    job = {"each": True, "part_size": None}
+
+    def wait_for_the_record(done, total):
+        if done == total:
+            eventually(lambda: b".record" in out.get(".headrace/objects.json"))
+            saved.append(True)
+
+    run(["table"], stores[:1], out.url, progress=wait_for_the_record, **job)
+    assert saved
+    move()
+    card = run(["table"], stores, out.url, update=True, **job).card
+    assert [each["parts_resumed"] for each in card["stores"]] == [1, 0]
     assert headrace.verify(out.url, sample="all").ok
 
 

@@ -26,8 +26,9 @@ from headrace.engine.metrics.record import Record, resident_bytes
 from headrace.engine.metrics.summary import WorkerMetrics
 from headrace.engine.pipeline.shared_lanes import HeldPart, SharedLanes
 from headrace.engine.planning.grid import Coverage
-from headrace.engine.planning.memory import budget_of
+from headrace.engine.planning.memory import Budget, budget_of, kept_bytes, partial_bytes
 from headrace.engine.planning.passes import Member
+from headrace.engine.planning.room import check_room
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Planned, lay_out
@@ -39,7 +40,7 @@ from headrace.engine.sinks.base import Parts, Sink
 from headrace.engine.sinks.reductions import ReductionSink
 from headrace.engine.sinks.rows import RowsSink
 from headrace.engine.sinks.spill import SavedArray
-from headrace.errors import DeviceMemoryError, TransientError
+from headrace.errors import DeviceMemoryError, InputError, TransientError
 from headrace.settings import Settings
 from headrace.source import Source
 from headrace.storage.writing.durable import sync, writing
@@ -48,6 +49,8 @@ from headrace.units import MiB
 from headrace.workload import Columns, Finished
 
 _MOST_INPUT_BYTES, _MOST_TABLE_BYTES = 256 * MiB, 16 * MiB
+_MOST_FINISHING_BYTES = 128 * MiB
+"""A `finish` that needs more, as for a large eigenproblem, should have all the cores too."""
 _SAVED_SECONDS = 0.02
 """What each store saves. The run may end with one store on one core, and that must not take longer than all save."""
 _CORE_SECONDS = (0.1, 2.0)
@@ -97,7 +100,7 @@ class SmallStores:
 
     def fit(self, planned: Planned) -> SmallRun | None:
         """None unless the store is small, and every lane could carry one like it within the budget."""
-        passes, budget, lanes = planned.passes, self._budget, self.lane_count
+        passes, budget = planned.passes, self._budget
         core_seconds = sum(work.once_bytes / work.core_bytes_per_second for work in passes)
         if core_seconds > self._most_core_seconds or any(
             work.once_bytes > _MOST_INPUT_BYTES for work in passes
@@ -110,19 +113,12 @@ class SmallStores:
         is_cut = self._settings.part_size and any(step.layout.grid.parts_total > 1 for step in steps)
         if is_cut or any(step.layout.arrays for step in steps):
             return None
-        schedules = []
-        for step in steps:
-            schedule = step.scheduler(self._machine, budget).for_one_lane(self._settings, self._preferred)
-            finishing_bytes = sum(member.plan.finish_scratch_bytes for member in step.work.members)
-            model_bytes = sum(member.state_bytes for member in step.work.members)  # The lanes share it.
-            host_bytes = schedule.host_bytes * step.layout.grid.parts_total + finishing_bytes
-            for needed, allowed in (
-                (host_bytes, budget.host_bytes),
-                (schedule.device_bytes, budget.device_bytes),
-            ):
-                if allowed and needed + (lanes - 1) * (needed - model_bytes) > allowed:
-                    return None
-            schedules.append(schedule)
+        schedules = [
+            step.scheduler(self._machine, budget).for_one_lane(self._settings, self._preferred)
+            for step in steps
+        ]
+        if not all(map(self._fits_every_lane, steps, schedules)):
+            return None
         input_bytes = sum(Coverage(step.work, step.layout.grid).input_bytes for step in steps)
         return SmallRun(planned, steps, schedules, decisions, input_bytes)
 
@@ -160,6 +156,22 @@ class SmallStores:
         """Call it once every `run` has ended."""
         self._lanes.close()
         self._flush()
+
+    def _fits_every_lane(self, step: Step, schedule: Schedule) -> bool:
+        work, grid, budget = step.work, step.layout.grid, self._budget
+        room_bytes = min(budget.host_bytes // self.lane_count, _MOST_FINISHING_BYTES)
+        try:
+            check_room(work, Budget(room_bytes, budget.batch_room_bytes // self.lane_count, 1), step.folder)
+        except InputError:
+            return False
+        held_bytes = kept_bytes(work, work.extent) + grid.parts_total * partial_bytes(
+            work, grid.lengths(grid.part)
+        )
+        finishing_bytes = sum(member.plan.finish_scratch_bytes for member in work.members)
+        shared_bytes = (self.lane_count - 1) * sum(member.state_bytes for member in work.members)  # Models.
+        host_bytes = self.lane_count * (schedule.host_bytes + held_bytes + finishing_bytes) - shared_bytes
+        device_bytes = self.lane_count * schedule.device_bytes - shared_bytes
+        return host_bytes <= budget.host_bytes and device_bytes <= budget.device_bytes
 
     def _stream(self, small: SmallRun, number: int) -> dict[str, list[HeldPart]]:
         """Each step's parts, by its name."""
