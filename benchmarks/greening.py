@@ -32,6 +32,7 @@ YEARS = 10
 DISTINCT_FILES = 23
 """A prime, so that each year has another set of them."""
 TILE = 512
+SCHEDULERS = ("threads", "processes")
 
 
 def write_scene(path, side, seed):
@@ -71,7 +72,7 @@ def theil_sen(values, years):
         return np.nanmedian((values[..., late] - values[..., early]) / (years[late] - years[early]), axis=-1)
 
 
-def with_xarray(files, model, out, scheduler):
+def with_xarray(files, model, out, scheduler, chunk_side):
     import rioxarray
     import xarray as xr
 
@@ -82,7 +83,7 @@ def with_xarray(files, model, out, scheduler):
 
         cores = len(os.sched_getaffinity(0))
         client = Client(n_workers=cores, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    paths, chunks = sorted(Path(files).iterdir()), {"band": -1, "y": TILE, "x": TILE}
+    paths, chunks = sorted(Path(files).iterdir()), {"band": -1, "y": chunk_side, "x": chunk_side}
     scenes = [rioxarray.open_rasterio(path, chunks=chunks, lock=False) for path in paths]
     cube = xr.concat(scenes, "time", coords="minimal", compat="override", join="override")
     cube = cube.assign_coords(time=np.array([path.stem.removeprefix("scene_") for path in paths], "M8[ns]"))
@@ -123,11 +124,11 @@ def time_headrace(folder, options, *flags):
     return {key: statistics.median(run[key] for run in runs[1:]) for key in runs[0]}
 
 
-def time_xarray(folder, scheduler):
+def time_xarray(folder, scheduler, chunk_side):
     import zarr
 
     ours, theirs = folder / "ours" / "trend.zarr", folder / "theirs"
-    arguments = [*map(str, (folder / "scenes", ours, theirs)), scheduler]
+    arguments = [*map(str, (folder / "scenes", ours, theirs)), scheduler, chunk_side]
     times = timed(
         ["-Wignore", "-c", f"from benchmarks.greening import with_xarray; with_xarray(*{arguments})"]
     )
@@ -140,6 +141,7 @@ def time_xarray(folder, scheduler):
 def main(arguments=None):
     import headrace
     from headrace.devices.machine import find_machine
+    from headrace.sources.compiling import compile_loops
     from headrace.units import format_bytes
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -147,9 +149,12 @@ def main(arguments=None):
     parser.add_argument("--side", type=int, default=4096, help="of a scene, in pixels; a multiple of 16")
     parser.add_argument("--dates", type=int, default=200, help=f"spread over {YEARS} years")
     parser.add_argument("--repeats", type=int, default=3, help="of headrace's command")
+    parser.add_argument("--schedulers", nargs="+", choices=SCHEDULERS, help="of Dask")
+    parser.add_argument("--chunk", type=int, default=TILE, help="the side of xarray's chunks")
     parser.add_argument("--prefect", action="store_true", help="also time the command without --direct")
     parser.add_argument("--folder", help="where to put the files and the results")
     options, figures = parser.parse_args(arguments), {}
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     machine = find_machine(options.device)
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder, size_bytes = Path(name), options.dates * options.side**2 * len(BANDS) * 2
@@ -160,8 +165,8 @@ def main(arguments=None):
             figures["headrace"] = time_headrace(folder, options)
         figures["headrace --direct"] = time_headrace(folder, options, "--direct")
         card = headrace.Result.open(folder / "ours").card
-        for scheduler in ("threads",) if machine.kind == "cpu" else ("threads", "processes"):
-            figures[f"xarray, {scheduler}"] = time_xarray(folder, scheduler)
+        for scheduler in options.schedulers or (["threads"] if machine.kind == "cpu" else SCHEDULERS):
+            figures[f"xarray, {scheduler}"] = time_xarray(folder, scheduler, options.chunk)
     print(
         f"{machine.name}, {machine.cores} cores; {options.dates} generated scenes of {options.side} x {options.side}, "
         f"{format_bytes(size_bytes)}, compressed {size_bytes / stored_bytes:.2f} times"

@@ -3,15 +3,15 @@
 python -m benchmarks.molecular rates     on a GPU or one core: frames that are in place, and whole runs on a store
 python -m benchmarks.molecular limits    a million atoms, 100,000 frames and a million compounds
 python -m benchmarks.molecular paper     one command for a paper's analyses, beside the same script in mdtraj
-python -m benchmarks.molecular save      keep the inputs and the peers' times in --saved, for a machine without them
 
-Peers are timed on one core. Against a GPU their rate is multiplied by the host's cores, as if they scaled perfectly.
-RDKit's is not, since its clustering is one Python loop.
+Against a GPU, mdtraj and MDAnalysis get a process on every core, and against the CPU one core. They have their frames
+in memory and write nothing. RDKit always has one core, since its clustering is one Python loop.
 """
 
 import argparse
-import importlib.util
+import importlib
 import logging
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -53,9 +53,12 @@ class Bench:
     def __init__(self, real, folder, device, scale):
         self.real, self.folder, self.device, self.scale = real, folder, device, scale
         self.on_gpu = device == "cuda"
-        self.xp = importlib.import_module("cupy") if self.on_gpu else np
         self.clock = time.perf_counter if self.on_gpu else time.process_time
         self.runs = 0
+
+    @property
+    def xp(self):
+        return importlib.import_module("cupy") if self.on_gpu else np
 
     def describe(self):
         if self.on_gpu:
@@ -74,6 +77,7 @@ class Bench:
         return median_seconds(finished, repeats, self.clock)
 
     def run(self, workload, store):
+        """Each run has a folder of its own, so that removing the last is not timed."""
         self.runs += 1
         return headrace.run(workload, store, self.folder / f"out{self.runs}", device=self.device)
 
@@ -94,44 +98,43 @@ class Bench:
         )
         return lambda: (workload.kernel if self.on_gpu else workload.compute)(batch)
 
-    def report(self, job, route, seconds, unit):
-        times = {
-            key.rpartition("/")[2]: float(each)
-            for key, each in self.real.items()
-            if key.startswith(f"seconds/{job}/")
-        }
-        peer = min(times, key=times.get)
-        cores = usable_cores() if self.on_gpu and peer != "RDKit" else 1
-        print(
-            f"{job:<27}{route:<22}{1 / seconds:>11.4g} {unit}/s  {peer} on one core {1 / times[peer]:.4g}/s, "
-            f"on {cores}: {times[peer] / cores / seconds:.1f} times",
-            flush=True,
-        )
+
+def report(job, route, seconds, unit, peer_seconds):
+    peer = min(peer_seconds, key=peer_seconds.get)
+    print(
+        f"{job:<27}{route:<22}{1 / seconds:>11.4g} {unit}/s  {peer} {1 / peer_seconds[peer]:.4g}/s: "
+        f"{peer_seconds[peer] / seconds:.1f} times",
+        flush=True,
+    )
 
 
 def rates(bench):
     real = bench.real
-    print(f"{bench.describe()}; peers timed on {real['peer processor']}")
-    for job, (workload, system, column, batch_frames, run_frames) in FRAME_JOBS.items():
-        store, expected = bench.folder / f"{system}.zarr", real[f"answer/{job}"]
-        count = inputs.write_trajectory(store, real, system, bench.frames(run_frames))
-        found = bench.run(workload, store).table()[column].to_numpy()
-        # The peers measure in float32, so a pair or a point at the limit may fall on the other side.
-        np.testing.assert_allclose(found, np.resize(expected, count), rtol=2e-4, atol=1)
-        frames = inputs.frames_of(real, system)
-        frames = np.resize(frames, (min(bench.frames(batch_frames), count), *frames.shape[1:]))
-        bench.report(
-            job,
-            "frames in place",
-            bench.seconds(bench.in_place(workload, store, frames)) / len(frames),
-            "frames",
-        )
-        bench.report(job, f"run of {count:,}", bench.timed_run(workload, store)[1] / count, "frames")
-    matrix_rates(bench)
-    butina_rates(bench)
+    answers, peer_seconds = inputs.measure_peers(real, bench.scale, usable_cores() if bench.on_gpu else 1)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        by_rdkit = pool.apply_async(inputs.butina_peer, (real, bench.scale))  # It takes a core meanwhile.
+        print(bench.describe())
+        for job in FRAME_JOBS:
+            frame_rates(bench, job, answers[job], peer_seconds[job])
+        matrix_rates(bench, answers["rmsd_matrix"], peer_seconds["rmsd_matrix"])
+        butina_rates(bench, *by_rdkit.get())
 
 
-def matrix_rates(bench):
+def frame_rates(bench, job, expected, peer_seconds):
+    workload, system, column, batch_frames, run_frames = FRAME_JOBS[job]
+    store = bench.folder / f"{system}.zarr"
+    count = inputs.write_trajectory(store, bench.real, system, bench.frames(run_frames))
+    found = bench.run(workload, store).table()[column].to_numpy()
+    # The peers measure in float32, so a pair or a point at the limit may fall on the other side.
+    np.testing.assert_allclose(found, np.resize(expected, count), rtol=2e-4, atol=1)
+    frames = inputs.frames_of(bench.real, system)
+    frames = np.resize(frames, (min(bench.frames(batch_frames), count), *frames.shape[1:]))
+    seconds = bench.seconds(bench.in_place(workload, store, frames))
+    report(job, "frames in place", seconds / len(frames), "frames", peer_seconds)
+    report(job, f"run of {count:,}", bench.timed_run(workload, store)[1] / count, "frames", peer_seconds)
+
+
+def matrix_rates(bench, expected, peer_seconds):
     store, workload = bench.folder / "alphas.zarr", RmsdMatrix(select="all")
     frames = inputs.shaken_alphas(bench.real, inputs.MATRIX_FRAMES)
     inputs.write_array(store, "positions", frames)
@@ -139,26 +142,22 @@ def matrix_rates(bench):
     held = {"centred": centred.transpose(2, 1, 0), "squares": (centred**2).sum(axis=(1, 2))}
     rows = len(frames) if bench.on_gpu else inputs.MATRIX_ROWS
     compare = bench.in_place(workload, store, frames, rows, **held)
-    found, expected = np.array(compare()["rmsd"][:4].tolist()), bench.real["answer/rmsd_matrix"]
+    found = np.array(compare()["rmsd"][:4].tolist())
     np.testing.assert_allclose(found[found > 0], expected[found > 0], atol=1e-3)
-    bench.report("rmsd_matrix", "frames in place", bench.seconds(compare) / (rows * len(frames)), "pairs")
-    count = max(round((20_000 if bench.on_gpu else 3000) * bench.scale), 10)
+    seconds = bench.seconds(compare) / (rows * len(frames))
+    report("rmsd_matrix", "frames in place", seconds, "pairs", peer_seconds)
+    count = max(round((40_000 if bench.on_gpu else 3000) * bench.scale), 10)
     inputs.write_array(store, "positions", inputs.shaken_alphas(bench.real, count))
-    bench.report(
-        "rmsd_matrix",
-        f"run of {count:,}",
-        bench.seconds(lambda: bench.run(workload, store), 1) / count**2,
-        "pairs",
-    )
+    seconds = bench.seconds(lambda: bench.run(workload, store), 1) / count**2
+    report("rmsd_matrix", f"run of {count:,}", seconds, "pairs", peer_seconds)
 
 
-def butina_rates(bench):
-    store, expected = bench.folder / "library.zarr", bench.real["answer/butina"]
+def butina_rates(bench, expected, peer_seconds):
+    store = bench.folder / "library.zarr"
     inputs.write_array(store, "fingerprints", inputs.analogues(bench.real, len(expected)))
     np.testing.assert_array_equal(bench.run(Butina(), store).table()["cluster"], expected)
-    bench.report(
-        "butina", f"run of {len(expected):,}", bench.seconds(lambda: bench.run(Butina(), store)), "runs"
-    )
+    seconds = bench.seconds(lambda: bench.run(Butina(), store))
+    report("butina", f"run of {len(expected):,}", seconds, "runs", {"RDKit": peer_seconds})
 
 
 def limits(bench):
@@ -194,38 +193,17 @@ def limits(bench):
 
 
 def paper(bench):
-    """Whole commands, each after one that fills the caches. Without the peers' packages, headrace reads a store."""
-    count, real = bench.frames(20_000) // 10 * 10, bench.real
-    alphas = np.flatnonzero(real["names"][: len(PROTEIN)] == "CA").tolist()
-    if importlib.util.find_spec("MDAnalysisTests"):
-        sample, store = (inputs.real_files() / "adk_oplsaa.xtc").read_bytes(), bench.folder / "md.xtc"
-        with store.open("wb") as file:
-            file.writelines([sample] * (count // 10))
-        words = ["--topology", inputs.real_files() / "adk_oplsaa.tpr"]
-        params = {"rmsd.fit": "name CA", "rmsf.select": "name CA", "rg.select": "protein"}
-    else:
-        store, words = bench.folder / "md.zarr", []
-        count = inputs.write_trajectory(store, real, "water", count)
-        params = {"select": list(PROTEIN), "rmsd.fit": alphas, "rmsf.select": alphas, "pca.select": alphas}
-    words += [word for name, value in params.items() for word in ("-p", f"{name}={value}")]
-    out = bench.folder / "paper"
-    command = [
-        "headrace",
-        "run",
-        PAPER,
-        store,
-        "--out",
-        out,
-        "--overwrite",
-        "--direct",
-        "--device",
-        bench.device,
-        *words,
-    ]
-    print(f"{bench.describe()}; {count:,} frames of 47,681 atoms in {store.name}")
+    """Whole commands. headrace's comes after one that fills the caches."""
+    count, path, out = bench.frames(20_000) // 10 * 10, bench.folder / "md.xtc", bench.folder / "paper"
+    with path.open("wb") as file:
+        file.writelines([(inputs.real_files() / "adk_oplsaa.xtc").read_bytes()] * (count // 10))
+    command = ["headrace", "run", PAPER, path, "--topology", inputs.real_files() / "adk_oplsaa.tpr"]
+    command += ["-p", "rmsd.fit=name CA", "-p", "rmsf.select=name CA", "-p", "rg.select=protein"]
+    command += ["--out", out, "--overwrite", "--direct", "--device", bench.device]
+    print(f"{bench.describe()}; {count:,} frames of 47,681 atoms")
+    print(f"headrace, the first time: {timed_command(command)}", flush=True)
     print(f"headrace: {timed_command(command)}", flush=True)
-    if store.suffix == ".xtc" and importlib.util.find_spec("mdtraj"):
-        paper_in_mdtraj(bench, headrace.Result.open(out), count)
+    paper_in_mdtraj(bench, headrace.Result.open(out), count)
 
 
 def paper_in_mdtraj(bench, result, count):
@@ -244,11 +222,10 @@ def paper_in_mdtraj(bench, result, count):
 
 
 def timed_command(words, **environment):
-    for _ in range(2):
-        began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
-        command = [sys.executable, "-m", *map(str, words)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-        assert done.returncode == 0, done.stderr
+    began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = [sys.executable, "-m", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     busy = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     return f"{time.perf_counter() - began:.1f} s, and {busy:.1f} s of processor time"
@@ -256,24 +233,15 @@ def timed_command(words, **environment):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=["rates", "limits", "paper", "save"])
+    parser.add_argument("mode", choices=["rates", "limits", "paper"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
-    parser.add_argument(
-        "--saved", type=Path, help="the .npz file that `save` writes, and the other modes then read"
-    )
     options = parser.parse_args(arguments)
     compile_loops()  # Otherwise the slower routes of a first run would be timed.
     logging.getLogger("headrace").setLevel(logging.ERROR)
-    real = dict(np.load(options.saved)) if options.saved and options.mode != "save" else inputs.load_real()
-    if options.mode in ("rates", "save") and "peer processor" not in real:
-        real |= inputs.measure_peers(real, options.scale)
-    if options.mode == "save":
-        np.savez_compressed(options.saved or "molecular.npz", **real)
-        return
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1 if options.device == "cpu" else None):
         {"rates": rates, "limits": limits, "paper": paper}[options.mode](
-            Bench(real, Path(folder), options.device, options.scale)
+            Bench(inputs.load_real(), Path(folder), options.device, options.scale)
         )
 
 

@@ -1,10 +1,10 @@
 """The inputs of benchmarks/molecular.py, and the peers' answers and times on them.
 
 They are a few real frames of adenylate kinase (MDAnalysisTests) and the NCI compounds (RDKit). Longer inputs
-repeat those with generated changes. All of it is one table of arrays, so that it can be saved for a machine that
-lacks those packages.
+repeat those with generated changes.
 """
 
+import multiprocessing
 import tempfile
 import time
 import warnings
@@ -16,7 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import molecular_peers as peers
 from benchmarks.stores import write_repeated
-from benchmarks.tanimoto_kernel import processor
 from headrace.sources.opening import open_source
 from headrace.units import GiB, MiB
 
@@ -109,8 +108,38 @@ def protein_structure(folder):
     return Path(folder, "protein.pdb")
 
 
-def measure_peers(real, scale):
-    """For each job: the answer, and each peer's least processor seconds for a frame, a pair or the whole library."""
+def seconds_for_one(work, processes, least_seconds):
+    """The wall time that a call costs while so many processes repeat it. With one, the processor time."""
+    forking, clock = (
+        multiprocessing.get_context("fork"),
+        time.perf_counter if processes > 1 else time.process_time,
+    )
+    ready, rates = forking.Barrier(processes), forking.Queue()
+
+    def repeat():
+        ready.wait()
+        calls, began = 0, clock()
+        while not calls or clock() - began < least_seconds:
+            work()
+            calls += 1
+        rates.put(calls / (clock() - began))
+
+    if processes == 1:
+        repeat()
+    else:
+        for _ in range(processes):
+            forking.Process(target=repeat).start()
+    return 1 / sum(rates.get(timeout=600) for _ in range(processes))
+
+
+def butina_peer(real, scale):
+    """RDKit's clusters, and its processor seconds."""
+    library, began = analogues(real, max(round(BUTINA_ROWS * scale), 300)), time.process_time()
+    return peers.rdkit_butina(library), time.process_time() - began
+
+
+def measure_peers(real, scale, processes):
+    """For each job: the answer, and each peer's seconds for a frame or a pair."""
     import MDAnalysis
     import mdtraj
     from MDAnalysis.lib.mdamath import triclinic_box
@@ -127,7 +156,6 @@ def measure_peers(real, scale):
     frames = mdtraj.Trajectory(frames_of(real, "protein") / 10, topology)
     frames.unitcell_vectors = real["box"] / 10
     alphas = mdtraj.Trajectory(shaken_alphas(real, MATRIX_FRAMES) / 10, None)
-    library = analogues(real, max(round(BUTINA_ROWS * scale), 300))
     jobs = [
         ("hbonds, protein and water", "MDAnalysis", WATER_FRAMES, peers.mdanalysis_hbonds(water, "all")),
         ("hbonds, protein", "MDAnalysis", len(frames), peers.mdanalysis_hbonds(protein, "all")),
@@ -141,15 +169,10 @@ def measure_peers(real, scale):
             MATRIX_ROWS * MATRIX_FRAMES,
             lambda: peers.mdtraj_matrix(alphas, MATRIX_ROWS)[:4],
         ),
-        ("butina", "RDKit", 1, lambda: peers.rdkit_butina(library)),
     ]
-    measured = {"peer processor": np.array(processor())}
+    answers, seconds = {}, {}
     for job, peer, units, work in jobs:
-        spans = []
         with threadpool_limits(1):
-            for _ in range(3 if scale >= 1 and peer != "RDKit" else 1):
-                began = time.process_time()
-                measured.setdefault(f"answer/{job}", work())
-                spans.append(time.process_time() - began)
-        measured[f"seconds/{job}/{peer}"] = np.array(min(spans) / units)
-    return measured
+            answers.setdefault(job, work())
+            seconds.setdefault(job, {})[peer] = seconds_for_one(work, processes, min(scale, 1)) / units
+    return answers, seconds

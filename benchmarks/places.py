@@ -26,6 +26,8 @@ import rasterio
 import shapely
 
 import headrace
+from headrace.kernels import wait_for_kernels
+from headrace.sources.compiling import compile_loops
 from headrace.units import format_bytes
 
 CRS, LEFT, TOP, STEP = "EPSG:32633", 400_000, 5_000_000, 10
@@ -95,6 +97,7 @@ def zonal(folder, options):
     write_zones(zones, options.polygons, options.side)
     job = {"params": {"zones": zones}, "device": options.device}
     headrace.run("zonal", paths[:2], folder / "warm", **job)
+    wait_for_kernels()
     begun, processor = time.perf_counter(), time.process_time()
     table = headrace.run("zonal", paths, folder / "out", **job).table()
     ours = {"wall": time.perf_counter() - begun, "processor": time.process_time() - processor}
@@ -166,6 +169,7 @@ def main(arguments=None):
     parser.add_argument("--processes", type=int, help="for exactextract; by default one for each core")
     parser.add_argument("--folder", type=Path)
     options = parser.parse_args(arguments)
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         return {name: JOBS[name](Path(folder, name), options) for name in options.jobs}
 
