@@ -92,6 +92,14 @@ def by_exactextract(paths, zones, strategy):
     return found, time.process_time() - begun
 
 
+def warm_up(_):
+    """The peer's imports are not timed. The wait lets every process take one of these calls."""
+    import exactextract  # noqa: F401
+    import pandas  # noqa: F401
+
+    time.sleep(1)
+
+
 def zonal(folder, options):
     paths, zones = write_scenes(folder / "scenes", options.dates, options.side), folder / "zones.gpkg"
     write_zones(zones, options.polygons, options.side)
@@ -106,7 +114,7 @@ def zonal(folder, options):
     cores = min(options.processes or len(os.sched_getaffinity(0)), len(paths))
     shares = [list(share) for share in np.array_split(paths, cores)]
     with ProcessPoolExecutor(cores, get_context("spawn")) as pool:
-        list(pool.map(time.sleep, [1] * cores))  # Starting the processes is not timed.
+        list(pool.map(warm_up, range(cores)))
         begun = time.perf_counter()
         found, seconds = zip(
             *pool.map(by_exactextract, shares, [zones] * cores, [strategy] * cores), strict=True
