@@ -29,7 +29,7 @@ _OTHER_SPELLINGS: dict[str, list[Schema]] = {
     "number": [_TEXT | {"pattern": r"^\s*\+?[\d_.]+([eE][-+]?\d+)?\s*$"}],
     "boolean": [_TEXT | {"pattern": f"^([01]|{_IN_ANY_CASE})$"}, {"type": "integer", "enum": [0, 1]}],
 }
-"""The library takes these too. A deployment that is filled in from a template or a variable has its values in quotes."""
+"""The library takes these too. A deployment that is filled in from a template has its values in quotes."""
 
 Text = Annotated[Any, WithJsonSchema(_TEXT)]
 TextOrList = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, _TEXTS]})]

@@ -56,7 +56,7 @@ def write_record(
 ) -> None:
     """It appears whole or not at all. Its bytes are flushed, and flushing its name is left to the caller."""
     about = vars(record) | {"format": versions.STORE_RECORD, "manifest": vars(record.manifest)}
-    entries = {_ABOUT: np.frombuffer(json.dumps(about).encode(), np.uint8)}
+    entries: dict[str, Any] = {_ABOUT: np.frombuffer(json.dumps(about).encode(), np.uint8)}
     entries |= {f"tables/{name}": _as_stream(blocks) for name, blocks in tables.items()}
     for name, (chunks, values) in stamps.items():
         entries |= {f"chunks/{name}": chunks, f"stamps/{name}": values}

@@ -239,7 +239,7 @@ def _finish(
     steps: list[Step], held: Mapping[str, list[HeldPart]], source: Source
 ) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """Each table in Arrow's form by its file's name, and each workload's facts."""
-    readers, tables, facts = _readers(steps, held), {}, {}
+    readers, tables, facts = _readers(steps, held), dict[str, list[Any]](), {}
     for step in steps:
         _warn_of_findings(step, held[step.name], source)
         step = publish.with_earlier_results(step, steps, source, readers)
