@@ -151,7 +151,8 @@ def test_stores_are_in_flight_together_on_lanes_that_stay(data, out, monkeypatch
     make_stores(data, 7)
     _threads.clear()
     monkeypatch.delattr(choose, "Engine")
-    headrace.run(Meeting, data, out, each=True, device="cpu", prefetch=2)
+    card = headrace.run(Meeting, data, out, each=True, device="cpu", prefetch=2).card
+    assert (card["passes"][0]["batches_in_flight"], card["settings"]["readers"]) == (3, 3)
     assert (len(_threads), len(set(_threads))) == (7, 3)
     assert not any(thread.is_alive() for thread in _threads)
 

@@ -24,6 +24,7 @@ from headrace.engine.executors.choose import Workers
 from headrace.engine.executors.runner import ATTEMPTS, Runner, WorkerLostError, as_parts_end
 from headrace.engine.metrics.record import PartReport, Record
 from headrace.engine.metrics.summary import Metrics, WorkerMetrics
+from headrace.engine.planning.schedule import Schedule
 from headrace.engine.prepare import prepare
 from headrace.engine.verdict import judge
 from headrace.errors import DeviceFaultError, HeadraceError, InputError
@@ -284,9 +285,21 @@ class EachAttempt:
                 if name not in tables:
                     output.discard(output.out / name)
 
+    def _schedules(self) -> list[Schedule]:
+        """Those of the first store. If it went through the shared lanes, it is they that read and are in flight."""
+        plan, schedules = self._plan, self._model.schedules
+        first = next(
+            number for number, store in enumerate(plan.stores) if store.places == plan.first.job.store
+        )
+        lanes = self._reports[first].shared_lanes if first in self._reports else 0
+        return [
+            replace(each, prefetch=lanes - 1, lanes=lanes, readers=lanes) if lanes else each
+            for each in schedules
+        ]
+
     def _describe(self, status: str) -> Card:
         job, model = self._plan.job, self._model
-        card, entries = describe_job(model, model.schedules, {}), []
+        card, entries = describe_job(model, self._schedules(), {}), []
         for number, (store, folder) in enumerate(
             zip(self._plan.stores, self._folders.by_store.values(), strict=True)
         ):

@@ -54,6 +54,8 @@ class StoreReport(PartReport):
     was_refused: bool = False
     """Whether it failed before anything in its folder changed."""
     needs_update: bool = False
+    shared_lanes: int = 0
+    """How many lanes there were for small stores, if it went through one of them."""
 
 
 class _ChangedError(InputError):
@@ -90,6 +92,7 @@ class _Outcome:
     """By worker."""
     has_begun: bool = False
     """Whether it got past all that can refuse it."""
+    shared_lanes: int = 0
 
 
 class StoreRunner:
@@ -191,6 +194,7 @@ class StoreRunner:
             place.enter_context(self._places)
             return False
         outcome.card, outcome.metrics = done.card, {process_name(): done.metrics}
+        outcome.shared_lanes = self._small.lane_count
         return True
 
     def _run_in_folder(
@@ -290,6 +294,7 @@ class StoreRunner:
             metrics=outcome.metrics,
             was_refused=not outcome.has_begun and isinstance(error, InputError),
             needs_update=isinstance(error, _ChangedError),
+            shared_lanes=outcome.shared_lanes,
         )
 
 
