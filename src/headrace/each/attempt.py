@@ -286,16 +286,12 @@ class EachAttempt:
                     output.discard(output.out / name)
 
     def _schedules(self) -> list[Schedule]:
-        """Those of the first store. If it went through the shared lanes, it is they that read and are in flight."""
-        plan, schedules = self._plan, self._model.schedules
+        """Those that the first store ran with."""
+        plan = self._plan
         first = next(
             number for number, store in enumerate(plan.stores) if store.places == plan.first.job.store
         )
-        lanes = self._reports[first].shared_lanes if first in self._reports else 0
-        return [
-            replace(each, prefetch=lanes - 1, lanes=lanes, readers=lanes) if lanes else each
-            for each in schedules
-        ]
+        return list(self._reports[first].schedules if first in self._reports else ()) or self._model.schedules
 
     def _describe(self, status: str) -> Card:
         job, model = self._plan.job, self._model

@@ -54,8 +54,8 @@ class StoreReport(PartReport):
     was_refused: bool = False
     """Whether it failed before anything in its folder changed."""
     needs_update: bool = False
-    shared_lanes: int = 0
-    """How many lanes there were for small stores, if it went through one of them."""
+    schedules: Sequence[Schedule] = ()
+    """Where it went through a shared lane: its batches, with the lanes of all stores as readers and in flight."""
 
 
 class _ChangedError(InputError):
@@ -92,7 +92,7 @@ class _Outcome:
     """By worker."""
     has_begun: bool = False
     """Whether it got past all that can refuse it."""
-    shared_lanes: int = 0
+    schedules: Sequence[Schedule] = ()
 
 
 class StoreRunner:
@@ -194,7 +194,10 @@ class StoreRunner:
             place.enter_context(self._places)
             return False
         outcome.card, outcome.metrics = done.card, {process_name(): done.metrics}
-        outcome.shared_lanes = self._small.lane_count
+        lanes = self._small.lane_count
+        outcome.schedules = [
+            replace(each, prefetch=lanes - 1, lanes=lanes, readers=lanes) for each in small.schedules
+        ]
         return True
 
     def _run_in_folder(
@@ -294,7 +297,7 @@ class StoreRunner:
             metrics=outcome.metrics,
             was_refused=not outcome.has_begun and isinstance(error, InputError),
             needs_update=isinstance(error, _ChangedError),
-            shared_lanes=outcome.shared_lanes,
+            schedules=outcome.schedules,
         )
 
 

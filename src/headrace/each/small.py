@@ -1,6 +1,6 @@
 """Stores that are too small to be worth an engine and a folder of their own.
 
-Such a store goes through one of the shared lanes, in the parts and batches that it would have alone. Its parts stay
+Such a store goes through one of the shared lanes, and is summed in the order that it would be alone. Its parts stay
 in memory, and its tables are committed at once as its record. So it is done wholly or not at all.
 """
 
@@ -56,6 +56,7 @@ _SAVED_SECONDS = 0.02
 _CORE_SECONDS = (0.1, 2.0)
 """A store that is quicker than the first on one core is always small, and one slower than the second never."""
 _MOST_LANES = 32
+_FULL_BATCHES = Settings(batch_size="8MiB")
 _FLUSH_SECONDS = 0.25
 """The records' names are flushed together, and the process's memory is looked at, once in this time."""
 
@@ -113,10 +114,7 @@ class SmallStores:
         is_cut = self._settings.part_size and any(step.layout.grid.parts_total > 1 for step in steps)
         if is_cut or any(step.layout.arrays for step in steps):
             return None
-        schedules = [
-            step.scheduler(self._machine, budget).for_one_lane(self._settings, self._preferred)
-            for step in steps
-        ]
+        schedules = [self._schedule(step) for step in steps]
         if not all(map(self._fits_every_lane, steps, schedules)):
             return None
         input_bytes = sum(Coverage(step.work, step.layout.grid).input_bytes for step in steps)
@@ -156,6 +154,18 @@ class SmallStores:
         """Call it once every `run` has ended."""
         self._lanes.close()
         self._flush()
+
+    def _schedule(self, step: Step) -> Schedule:
+        """A run alone cuts small batches to keep its cores busy. Here that is only needed to get the same sums."""
+        gives_only_rows = all(
+            member.final
+            and member.is_built_in
+            and not (member.table or member.further_tables or member.setup)
+            for member in step.work.members
+        )
+        is_free = gives_only_rows and self._machine.kind == "cpu"
+        preferred = self._preferred or (_FULL_BATCHES if is_free else None)
+        return step.scheduler(self._machine, self._budget).for_one_lane(self._settings, preferred)
 
     def _fits_every_lane(self, step: Step, schedule: Schedule) -> bool:
         work, grid, budget = step.work, step.layout.grid, self._budget

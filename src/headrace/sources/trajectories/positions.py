@@ -62,6 +62,10 @@ class Positions(Opener):
         return replace(self, chunk_frames=1)
 
     def identity(self) -> Any:
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> Any:
         return {"atoms": digest_of([self.selected]), "mending": self.tables and digest_of(self.tables)}
 
     def by_row(self) -> ByRow:
