@@ -1,5 +1,6 @@
 """Opening structure files and selecting atoms through MDAnalysis, with errors that a user can act on."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.library import cause, mdanalysis, quiet, refusing
-from headrace.formats.trajectories.periodic import is_periodic
+from headrace.formats.trajectories.periodic import is_periodic, shortest
 from headrace.formats.trajectories.readers import (
     amber,
     dcd,
@@ -28,6 +29,8 @@ from headrace.formats.trajectories.recognition import file_format
 __all__ = ["Indices", "Universe", "mdanalysis", "open_universe", "place", "quiet", "select_atoms"]
 
 Indices = NDArray[np.int32]
+
+LONGEST_PEPTIDE_BOND_ANGSTROMS = 2.0
 Universe = Any
 
 _READERS: dict[str, type[Reader]] = {
@@ -145,10 +148,58 @@ def select_atoms(universe: Universe, text: str, parameter: str) -> Indices:
             "'name CA', over attributes that the topology has."
         ) from error
     if not len(atoms):
-        names = getattr(universe.atoms, "names", ())
-        some = f" Its atom names include {', '.join(list(dict.fromkeys(names))[:12])}." if len(names) else ""
         raise InputError(
             f"{parameter}={text!r} selects none of the {len(universe.atoms)} atoms. "
-            f"Check it against the topology.{some}"
+            f"Check it against the topology.{_what_there_is(universe, text)}"
         )
     return np.asarray(atoms.indices, np.int32)
+
+
+def _what_there_is(universe: Universe, text: str) -> str:
+    """The topology's values for the keywords that a selection uses, or else its atom names."""
+    used = [word for word in ("segid", "chainID", "resname", "resid", "name") if word in text.split()]
+    sentences = []
+    for keyword in used or ["name"]:
+        values = list(dict.fromkeys(getattr(universe.atoms, keyword + "s", ())))
+        if values and keyword == "resid":
+            sentences.append(f" Its resids run from {min(values)} to {max(values)}.")
+        elif values:
+            # A ligand is rarely among the first residues.
+            shown = values[-30:] if keyword == "resname" else values[:12]
+            kind = "atom name" if keyword == "name" else keyword
+            sentences.append(f" Its {kind}s include {', '.join(shown)}.")
+    return "".join(sentences)
+
+
+def protein_warnings(universe: Universe, text: str) -> list[str]:
+    """MDAnalysis knows a protein by its residues' names, so it silently drops modified residues and some caps."""
+    has_names = hasattr(universe.atoms, "names") and hasattr(universe.atoms, "resnames")
+    if not (has_names and re.search(r"\b(protein|backbone)\b", text)):
+        return []
+    residues = universe.residues
+    in_chain = np.zeros(len(residues), bool)
+    in_chain[universe.select_atoms("protein").resindices] = True
+    ends = [(int(end), 1) for end in np.flatnonzero(in_chain[:-1] & ~in_chain[1:])]
+    ends += [(int(end) + 1, -1) for end in np.flatnonzero(~in_chain[:-1] & in_chain[1:])]
+    dropped = set()
+    for end, step in ends:
+        beyond = end + step
+        while 0 <= beyond < len(residues) and not in_chain[beyond]:
+            if not _goes_on(residues[beyond - step].atoms, "C" if step > 0 else "N", residues[beyond].atoms):
+                break
+            dropped.add(residues[beyond].resname)
+            beyond += step
+    names = " ".join(sorted(dropped - set(re.split(r"[\s()]+", text))))
+    warning = (
+        f"The selections `protein` and `backbone` leave out the residues named {names}, though they are part of a "
+        f"peptide chain. To count them, write `(protein or resname {names})`."
+    )
+    return [warning] if names else []
+
+
+def _goes_on(residue: Any, name: str, other: Any) -> bool:
+    """Whether the residue's atom of that name is as near to the other residue as a bond."""
+    steps = other.positions - residue.positions[residue.names == name][:, None]
+    if residue.dimensions is not None:
+        steps = shortest(steps, residue.ts.triclinic_dimensions)
+    return bool((np.linalg.norm(steps, axis=-1) < LONGEST_PEPTIDE_BOND_ANGSTROMS).any())

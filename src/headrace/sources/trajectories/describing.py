@@ -24,7 +24,7 @@ from headrace.formats.trajectories.mending import Mender, Tables
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.readers.base import System
 from headrace.formats.trajectories.readers.text import EndsInsideFrameError
-from headrace.formats.trajectories.structures import Indices, place, select_atoms
+from headrace.formats.trajectories.structures import Indices, place, protein_warnings, select_atoms
 from headrace.sources.arrays import Contents, FileArray, held_array
 from headrace.sources.options import TrajectoryOptions
 from headrace.sources.trajectories import mending
@@ -62,13 +62,14 @@ def describe(
     if options.unwrap and options.topology:
         mending.start_compiling()
     trajectory = _Trajectory(locations, options, cache, keep)
-    selected, boxes = trajectory.selected(), trajectory.boxes
+    (selected, selection_warnings), boxes = trajectory.selected(), trajectory.boxes
     clock = Clock()
     times = np.concatenate([clock.read(part.times, part.frames.location) for part in trajectory.parts])
     warnings = [*trajectory.atoms.warnings, *(each for part in trajectory.parts for each in part.warnings)]
     if trajectory.left_out:
         warnings.append(f"The last file, {trajectory.left_out}, was left out: it holds no whole frame yet.")
     warnings += clock.warnings + trajectory.structure_warnings() + trajectory.topology_warnings()
+    warnings += selection_warnings
 
     chunk_frames = max(1, min(len(times), CHUNK_BYTES // (len(selected) * ATOM_BYTES)))
     files = tuple(part.frames for part in trajectory.parts)
@@ -138,16 +139,19 @@ class _Trajectory:
         self.boxes = np.concatenate([part.boxes for part in self.parts])
         self.boxes[~periodic.is_periodic(self.boxes)] = np.nan
 
-    def selected(self) -> Indices:
+    def selected(self) -> tuple[Indices, list[str]]:
+        """The atoms, and the warnings about their selection."""
         select = self._select
         if select is None:
-            return np.arange(self.atoms.count, dtype=np.int32)
+            return np.arange(self.atoms.count, dtype=np.int32), []
 
         def apply(folder: Path) -> tuple[Arrays, Facts]:
             place(self.atoms.universe, self._frame(0, 0), self.boxes[0])
-            return {"atoms": select_atoms(self.atoms.universe, select, "select")}, {}
+            atoms = select_atoms(self.atoms.universe, select, "select")
+            return {"atoms": atoms}, {"warnings": protein_warnings(self.atoms.universe, select)}
 
-        return kept(self._keep, "selections", self._key(0), apply).arrays["atoms"]
+        found = kept(self._keep, "selections", self._key(0), apply)
+        return found.arrays["atoms"], found.facts.get("warnings", [])
 
     def structure_warnings(self) -> list[str]:
         """About single structures among the trajectory's files. A series of snapshots alone is no slip."""
