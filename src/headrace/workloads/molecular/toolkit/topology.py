@@ -28,6 +28,7 @@ from headrace.formats.trajectories.structures import (
     mdanalysis,
     open_universe,
     place,
+    protein_warnings,
     quiet,
     select_atoms,
 )
@@ -86,6 +87,8 @@ class Topology:
             if key not in known:
                 self._add_what_is_named(selection)
                 known[key] = select_atoms(self._universe, selection, parameter)
+                for warning in protein_warnings(self._universe, selection):
+                    trajectory.source.warn(warning)
             return known[key].copy()
         if not selection:
             raise InputError(f"{parameter}=[] selects no atoms. Give some indices, or leave it out for all.")
