@@ -31,3 +31,31 @@ def test_residues_that_protein_leaves_out_are_named_with_the_selection_that_has_
 def test_a_selection_of_nothing_is_told_what_its_keywords_could_select(data, tmp_path):
     with pytest.raises(InputError, match=r"segids include A, B\. Its resnames include .*XK2\."):
         run("rg", data / "1hvr.pdb", tmp_path, select="segid C and resname LIG")
+
+
+@pytest.mark.parametrize(
+    ("name", "residue_count"),
+    [("1osm.pdb.gz", 185), ("capping/maestro_aaqaa_capped.pdb", 14)],
+    ids=["numbers that jump", "caps"],
+)
+def test_without_bonds_the_backbone_is_followed_by_its_distances(name, residue_count, data, tmp_path):
+    mdtraj = pytest.importorskip("mdtraj")
+    found, frame = columns(run("dihedrals", data / name, tmp_path)), mdtraj.load(data / name)
+    assert len(found["phi"]) == residue_count
+    for kind, measure in (("phi", mdtraj.compute_phi), ("psi", mdtraj.compute_psi)):
+        np.testing.assert_allclose(
+            found[kind][~np.isnan(found[kind])], np.degrees(measure(frame)[1][0]), atol=0.01
+        )
+
+
+def test_two_chains_that_are_numbered_as_one_give_what_their_bonds_would(tmp_path):
+    peptide, names = Peptide(frames=2, waters=0), ["dihedrals", "contacts"]
+    bare = peptide.write(tmp_path / "bare.zarr", ("bonds", "segids"), resids=peptide.residues + 1)
+    found, expected = (run(names, store, tmp_path) for store in (bare, peptide.write(tmp_path / "md.zarr")))
+    for table, column in (
+        ("dihedrals", "phi"),
+        ("dihedrals", "psi"),
+        ("contacts", "count"),
+        ("contacts", "q"),
+    ):
+        np.testing.assert_array_equal(columns(found, table)[column], columns(expected, table)[column])

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
+from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.labels import Labels, Mask, Texts
 from headrace.formats.trajectories.links import chain_goes_on, unbonded
 from headrace.formats.trajectories.masses import ELEMENT_MASSES, Origin, describe, infer_masses
-from headrace.formats.trajectories.structures import Indices
+from headrace.formats.trajectories.periodic import Floats
+from headrace.formats.trajectories.structures import LONGEST_PEPTIDE_BOND_ANGSTROMS, Indices
 from headrace.workloads.molecular.toolkit.topology import Topology
 
 NONE = -1
@@ -93,24 +95,51 @@ class Chemistry:
         return ranks
 
     @cached_property
-    def _residue_is_bonded(self) -> Mask:
-        """For each residue in view, whether its bonds are known. A PDB file lists only some."""
+    def _in_view(self) -> Indices:
+        return np.unique(self.residues[self._span])
+
+    @cached_property
+    def _link_is_known(self) -> Mask:
+        """For each residue in view but the last, whether its bonds and the next one's are known.
+
+        A PDB file lists only some.
+        """
         loose = unbonded(self._count, self.bonds)[self._span]
         masses = self._in_span("masses")
         loose &= True if masses is None else masses != 0
-        return np.asarray(np.bincount(self._labels.residues, loose) == 0)
+        is_bonded = np.bincount(self._labels.residues, loose) == 0
+        return np.asarray(is_bonded[:-1] & is_bonded[1:])
 
     @cached_property
     def _continues(self) -> Mask:
         """For each residue in view but the last, whether the next is of the same chain."""
-        labels, first = self._labels, self.residues[self._span].min()
+        labels, lengths = self._labels, self._peptide_lengths
         heads = np.unique(labels.residues, return_index=True)[1]
-        by_labels = (
-            chain_goes_on(labels)[np.maximum(heads[1:] - 1, 0)] if len(heads) > 1 else np.zeros(0, bool)
-        )
-        ends = np.sort(self.residues[self.bonds], axis=1) - first
+        ends = np.sort(self.residues[self.bonds], axis=1) - self._in_view[0]
         by_bonds = np.isin(np.arange(len(heads) - 1), ends[ends[:, 1] - ends[:, 0] == 1, 0])
-        return np.where(self._residue_is_bonded[:-1] & self._residue_is_bonded[1:], by_bonds, by_labels)
+        by_labels = chain_goes_on(labels)[np.maximum(heads[1:] - 1, 0)]
+        # A gap in the numbers is a loop that the structure lacks. Any other break is the end of a chain.
+        by_labels &= np.isnan(lengths) | (np.diff(labels.resids[heads]) > 1)
+        return np.where(self._link_is_known, by_bonds, by_labels | (lengths < LONGEST_PEPTIDE_BOND_ANGSTROMS))
+
+    @cached_property
+    def _peptide_lengths(self) -> Floats:
+        """From each residue's C to the next one's N in the first frame, where bonds are unknown. Otherwise NaN."""
+        pairs = np.column_stack(
+            [self.atoms_named("C")[self._in_view[:-1]], self.atoms_named("N")[self._in_view[1:]]]
+        )
+        lengths, wanted = np.full(len(pairs), np.nan), (pairs != NONE).all(axis=1) & ~self._link_is_known
+        if wanted.any():
+            lengths[wanted] = self._first_lengths(pairs[wanted])
+        return lengths
+
+    def _first_lengths(self, pairs: NDArray[Any]) -> Floats:
+        trajectory = self._topology.trajectory
+        first = trajectory.frames[:1]
+        steps, boxes = periodic.steps_between(trajectory.read(first)[0], pairs), trajectory.boxes(first)
+        if boxes is not None and periodic.is_periodic(boxes[0]):
+            steps = periodic.shortest(steps, boxes[0])
+        return np.asarray(np.linalg.norm(steps, axis=1))
 
     def atoms_named(self, *names: str) -> Indices:
         """For every residue, its first atom with one of these names. A further entry, at `NONE`, is `NONE`."""
@@ -122,11 +151,7 @@ class Chemistry:
     def peptide_links(self) -> tuple[Indices, Indices]:
         """For every residue, the one before it and the one after it in its chain or ring."""
         before, after = np.full((2, self.residues.max() + 1), NONE, np.int32)
-        labels, first = self._labels, self.residues[self._span].min()
-        resids = labels.resids[np.unique(labels.residues, return_index=True)[1]]
-        is_known = self._residue_is_bonded[:-1] & self._residue_is_bonded[1:]
-        # Where no bonds say otherwise, a gap in the numbers is a loop that the structure lacks.
-        guessed = np.flatnonzero(self._continues & ~is_known & (np.diff(resids) <= 1)) + first
+        guessed = self._in_view[:-1][self._peptide_lengths < LONGEST_PEPTIDE_BOND_ANGSTROMS]
         before[guessed + 1], after[guessed] = guessed, guessed + 1
         both_ways = np.concatenate([self.bonds, self.bonds[:, ::-1]])
         carbons, nitrogens = self.residues[both_ways].T
