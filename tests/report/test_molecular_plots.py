@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace.report.molecular import plot_panels
 from support.molecules import Peptide, columns, run
 
 NAMES = ["rmsf", "hbonds", "contacts", "distances", "dihedrals", "sasa", "pca", "cluster"]
@@ -57,3 +58,28 @@ def test_hits_and_centres_are_drawn_as_structures(look, tmp_path):
     )
     assert widths == [260] * 6
     assert "<i>ethanol: 1.00 to <i>ethanol" in seen.text("small")
+
+
+def drawn(result, name, title):
+    workload = next(each for each in result.card["workloads"] if each["name"] == name.partition(".")[0])
+    panels = plot_panels(workload, result.out / f"{name}.parquet", 1 << 20)
+    return next((panel.chart for _, panel in panels if panel.title == title), None)
+
+
+def test_plots_keep_inserted_residues_apart_and_name_a_ligands_contacts_briefly(tmp_path):
+    peptide = Peptide(frames=2, waters=0)
+    labels = {
+        "segids": np.where(peptide.segids == "A", "seg_0_Protein_chain_A", "seg_1_LIG"),
+        "resids": np.where(peptide.residues == 1, 1, peptide.resids),
+        "icodes": np.where(peptide.residues == 1, "A", ""),
+    }
+    groups = {"contacts.select": np.arange(108), "select_b": np.arange(108, 117)}
+    result = run(["rmsf", "contacts"], peptide.write(tmp_path / "md.zarr", **labels), tmp_path, **groups)
+    chains = drawn(result, "rmsf", "RMSF by residue")["lines"]
+    assert [chain["name"] for chain in chains] == ["A", "LIG"]
+    assert chains[0]["text"][:3] == ["SER 1", "SER 1A", "SER 3"]
+    pairs = columns(result, "contacts.pairs")
+    best = pairs["frequency"].argmax()
+    names = drawn(result, "contacts.pairs", "The steadiest contacts")["names"]
+    assert names[0].split()[::2] == [f"A:SER{pairs['resid_a'][best]}{pairs['icode_a'][best]}", "LIG:SER1"]
+    assert drawn(result, "contacts.pairs", "Contact map") is None

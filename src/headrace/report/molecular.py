@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,8 @@ _LINE_BUCKETS = 1000
 _MAP_SIDE = 300
 _ANGLE_BINS = 90
 _MOST_POINTS = 4000
-_MOST_BONDS, _MOST_COLUMNS = 15, 30
+_MOST_PAIRS, _MOST_COLUMNS = 15, 30
+_FEWEST_MAP_RESIDUES = 4
 _MOST_STRUCTURES, _LONGEST_SMILES, _STRUCTURE_PIXELS = 12, 400, (260, 180)
 
 
@@ -117,33 +119,71 @@ def _native_contacts(table: Any, params: Json) -> Drawing | None:
     return _series(table, ["q"], "Q") if np.isfinite(_numbers(table, "q")).any() else None
 
 
+def _short_segment(segid: str) -> str:
+    """MDAnalysis calls a TPR file's chain A `seg_0_Protein_chain_A`."""
+    return re.sub(r"^seg_\d+_(\w+_chain_)?", "", segid)
+
+
+def _residue_label(row: Json, pattern: str, shows_chain: bool) -> str:
+    """Such as `B:ASP25`. In `pattern`, `{}` stands for `resid` and the like."""
+    segid, chain, resname, resid, icode = (
+        row.get(pattern.format(name), "") for name in ("segid", "chainID", "resname", "resid", "icode")
+    )
+    prefix = f"{chain or _short_segment(segid)}:" if shows_chain else ""
+    return f"{prefix}{resname}{resid}{icode}"
+
+
+def _has_several_chains(rows: Sequence[Json], *patterns: str) -> bool:
+    chains = {
+        (row.get(each.format("segid")), row.get(each.format("chainID"))) for row in rows for each in patterns
+    }
+    return len(chains) > 1
+
+
+def _most_frequent(table: Any, column: str) -> tuple[list[Json], str]:
+    """The rows with the largest shares, and those shares in per cent."""
+    order = np.argsort(-_numbers(table, column), kind="stable")[:_MOST_PAIRS]
+    rows = _rows_at(table, order)
+    return rows, packed([100 * row[column] for row in rows])
+
+
+def _rows_at(table: Any, places: NDArray[Any]) -> list[Json]:
+    return [table.slice(place, 1).to_pylist()[0] for place in places.tolist()]
+
+
 def _by_residue(table: Any, column: str, y_title: str) -> Drawing | None:
     """A line for each stretch of rising residue numbers, which is a chain."""
     order = np.argsort(_numbers(table, "atom" if "atom" in table.column_names else "residue"), kind="stable")
     resids, values = _numbers(table, "resid")[order], _numbers(table, column)[order]
-    segids, resnames = (
+    segids, chain_ids, icodes, resnames = (
         np.array(table[name].to_pylist())[order] if name in table.column_names else np.full(len(order), "")
-        for name in ("segid", "resname")
+        for name in _NAMES
     )
-    heads = np.flatnonzero(np.append(True, (resids[1:] != resids[:-1]) | (segids[1:] != segids[:-1])))
+    segids = np.char.strip(segids + " " + chain_ids)
+    changes = (resids[1:] != resids[:-1]) | (segids[1:] != segids[:-1]) | (icodes[1:] != icodes[:-1])
+    heads = np.flatnonzero(np.append(True, changes))
     if not 1 < len(heads) <= _MOST_RESIDUES:
         return None
     means = np.add.reduceat(values, heads) / np.diff(heads, append=len(values))
-    resids, segids, resnames = resids[heads], segids[heads], resnames[heads]
+    resids, segids = resids[heads], segids[heads]
+    texts = resnames[heads] + " " + resids.astype(str) + icodes[heads]
     chains = np.split(
         np.arange(len(heads)), np.flatnonzero((np.diff(resids) < 0) | (segids[1:] != segids[:-1])) + 1
     )
     x, x_title = resids, "Residue"
     if len(chains) > _MOST_LINES:
         chains, x, x_title = [np.arange(len(heads))], np.arange(1, len(heads) + 1), "Residue, in order"
+    names = [_short_segment(str(segids[chain[0]])) for chain in chains]
+    if len(set(names)) < len(names):  # The chains share a segment, as in a GRO file.
+        names = [f"Chain {number}" for number in range(1, len(chains) + 1)]
     lines = [
         {
-            "name": str(segids[chain[0]]) or f"Chain {number}",
+            "name": name,
             "x": packed(x[chain]),
             "y": packed(means[chain], "<f4"),
-            "text": [f"{name} {resid}" for name, resid in zip(resnames[chain], resids[chain], strict=True)],
+            "text": texts[chain].tolist(),
         }
-        for number, chain in enumerate(chains, 1)
+        for name, chain in zip(names, chains, strict=True)
     ]
     caption = "Each residue has the mean of its atoms." if len(heads) < len(values) else ""
     return Drawing({"kind": "profile", "lines": lines, "x_title": x_title, "y_title": y_title}, caption)
@@ -160,8 +200,10 @@ def _grid(x: NDArray[Any], y: NDArray[Any], values: NDArray[Any], titles: Sequen
     }
 
 
-def _contact_map(table: Any, params: Json) -> Drawing:
+def _contact_map(table: Any, params: Json) -> Drawing | None:
     a, b, shares = (_numbers(table, name) for name in ("residue_a", "residue_b", "frequency"))
+    if params.get("select_b") is not None and min(np.ptp(a), np.ptp(b)) + 1 < _FEWEST_MAP_RESIDUES:
+        return None  # That of a ligand would be one line.
     title = "Residue index"
     if {"resid_a", "resid_b"} <= set(table.column_names):
         offsets = np.concatenate([_numbers(table, "resid_a") - a, _numbers(table, "resid_b") - b])
@@ -220,18 +262,35 @@ def _columns(table: Any, x: str, y: str, titles: tuple[str, str], scale: float =
 
 
 def _steadiest_bonds(table: Any, params: Json) -> Drawing:
-    def atom(row: Json, role: str, shows_segment: bool) -> str:
-        residue = f"{row.get(f'{role}_resname', '')}{row.get(f'{role}_resid', '')}"
-        segment = f"{row[f'{role}_segid']} " if shows_segment else ""
-        return f"{segment}{residue} {row.get(f'{role}_name', row[role])}".strip()
+    rows, values = _most_frequent(table, "occupancy")
+    several = _has_several_chains(rows, "hydrogen_{}", "acceptor_{}")
 
-    order = np.argsort(-_numbers(table, "occupancy"), kind="stable")[:_MOST_BONDS]
-    rows = [table.slice(place, 1).to_pylist()[0] for place in order.tolist()]
-    several = len({row.get(f"{role}_segid") for row in rows for role in ("hydrogen", "acceptor")}) > 1
-    names = [f"{atom(row, 'hydrogen', several)} → {atom(row, 'acceptor', several)}" for row in rows]
-    values = packed([100 * row["occupancy"] for row in rows])
+    def atom(row: Json, role: str) -> str:
+        return f"{_residue_label(row, role + '_{}', several)} {row.get(f'{role}_name', row[role])}".strip()
+
+    names = [f"{atom(row, 'hydrogen')} → {atom(row, 'acceptor')}" for row in rows]
     chart = {"kind": "columns", "names": names, "values": values, "x_title": "", "y_title": "Occupancy (%)"}
     return Drawing(chart | {"lying": True}, "From the hydrogen to the acceptor.")
+
+
+def _steadiest_contacts(table: Any, params: Json) -> Drawing | None:
+    """Between two groups, such as a ligand and its site. Within one, most contacts are always there."""
+    if params.get("select_b") is None:
+        return None
+    rows, values = _most_frequent(table, "frequency")
+    several = _has_several_chains(rows, "{}_a", "{}_b")
+    names = [
+        " – ".join(_residue_label(row, "{}_" + side, several) or str(row[f"residue_{side}"]) for side in "ab")
+        for row in rows
+    ]
+    chart = {
+        "kind": "columns",
+        "names": names,
+        "values": values,
+        "x_title": "",
+        "y_title": "Share of frames (%)",
+    }
+    return Drawing(chart | {"lying": True})
 
 
 def _structures(rows: Sequence[Json], label: Callable[[Json], str], caption: str) -> Drawing | None:
@@ -260,8 +319,7 @@ def _hit_structures(table: Any, params: Json) -> Drawing | None:
         return f"{row.get('id', row['row'])}: {row['score']:.2f} to {row.get('query_id', 'query ' + str(row['query']))}"
 
     best = np.sort(np.argsort(_numbers(table, "rank"), kind="stable")[:_MOST_STRUCTURES])
-    rows = [table.slice(place, 1).to_pylist()[0] for place in best.tolist()]
-    return _structures(rows, label, "The best hits of the first queries, with their scores.")
+    return _structures(_rows_at(table, best), label, "The best hits of the first queries, with their scores.")
 
 
 def _center_structures(table: Any, params: Json) -> Drawing | None:
@@ -271,7 +329,7 @@ def _center_structures(table: Any, params: Json) -> Drawing | None:
     return _structures(table.slice(0, _MOST_STRUCTURES).to_pylist(), label, "Those of the first clusters.")
 
 
-_TIME, _NAMES = ("frame", "time"), ("segid", "resname")
+_TIME, _NAMES = ("frame", "time"), ("segid", "chainID", "icode", "resname")
 _FEW_ROWS = _MOST_COLUMNS + 1
 UNSHOWN = ("pca.atoms.parquet",)
 """Tables that only serve to read others, and get no panel."""
@@ -289,7 +347,8 @@ _PLOTS = {
         Plot("Fraction of native contacts", _native_contacts, ("q",), _TIME, replaces_preview=False)
     ],
     "contacts.pairs": [
-        Plot("Contact map", _contact_map, ("residue_a", "residue_b", "frequency"), ("resid_a", "resid_b"))
+        Plot("Contact map", _contact_map, ("residue_a", "residue_b", "frequency"), ("resid_a", "resid_b")),
+        Plot("The steadiest contacts", _steadiest_contacts, ("residue_a", "residue_b", "frequency"), None),
     ],
     "distances": [Plot("Distances", _distances, (), None)],
     "dihedrals": [Plot("Ramachandran plot", _ramachandran, ("phi", "psi"))],

@@ -59,3 +59,12 @@ def test_two_chains_that_are_numbered_as_one_give_what_their_bonds_would(tmp_pat
         ("contacts", "q"),
     ):
         np.testing.assert_array_equal(columns(found, table)[column], columns(expected, table)[column])
+
+
+def test_residues_of_one_number_are_told_apart_by_their_chains_and_insertion_codes(data, tmp_path):
+    porin = run("dihedrals", data / "1osm.pdb.gz", tmp_path).table()
+    assert "chainID" not in porin.column_names
+    assert len(set(zip(porin["resid"].to_pylist(), porin["icode"].to_pylist(), strict=True))) == len(porin)
+    peptide = Peptide(frames=2, waters=0)
+    store = peptide.write(tmp_path / "md.zarr", segids=np.full(180, "PROT"), chainIDs=peptide.segids)
+    assert columns(run("rmsf", store, tmp_path))["chainID"].tolist() == peptide.segids.tolist()

@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 from headrace.workloads.molecular.toolkit.chemistry import residue_numbers
 from headrace.workloads.molecular.toolkit.topology import Topology
 
-RESIDUE_COLUMNS = ("segid", "resid", "resname")
+RESIDUE_COLUMNS = ("segid", "chainID", "resid", "icode", "resname")
 ATOM_COLUMNS = (*RESIDUE_COLUMNS, "name")
 
 
 class Names:
-    """A column is left out where the topology lacks it. In a `pattern`, `{}` stands for `resid` and the like."""
+    """A column is left out where the topology lacks it, and `chainID` and `icode` where they tell nothing apart.
+
+    In a `pattern`, `{}` stands for `resid` and the like.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -30,6 +33,12 @@ class Names:
     @cached_property
     def _per_atom(self) -> dict[str, NDArray[Any]]:
         stored = {name: self._topology.per_atom(name + "s") for name in ATOM_COLUMNS}
+        chains, segids, icodes = stored["chainID"], stored["segid"], stored["icode"]
+        if chains is not None:
+            same_segment = True if segids is None else segids[1:] == segids[:-1]
+            stored["chainID"] = chains if ((chains[1:] != chains[:-1]) & same_segment).any() else None
+        if icodes is not None and (icodes == icodes[0]).all():
+            stored["icode"] = None
         return {name: values for name, values in stored.items() if values is not None}
 
     @cached_property
