@@ -68,3 +68,23 @@ def test_residues_of_one_number_are_told_apart_by_their_chains_and_insertion_cod
     peptide = Peptide(frames=2, waters=0)
     store = peptide.write(tmp_path / "md.zarr", segids=np.full(180, "PROT"), chainIDs=peptide.segids)
     assert columns(run("rmsf", store, tmp_path))["chainID"].tolist() == peptide.segids.tolist()
+
+
+def test_a_ligands_own_masses_settle_what_its_names_leave_open(tmp_path):
+    peptide = Peptide(frames=1, waters=0)
+    ligand = {"resnames": np.full(180, "LIG"), "names": np.char.add(peptide.elements, "1")}
+    expected = run("sasa", peptide.write(tmp_path / "md.zarr", **ligand), tmp_path, select="all")
+    ligand["names"] = np.where(
+        peptide.names == "CA", "Ca", np.where(peptide.names == "N", "NI", ligand["names"])
+    )
+    found = run("sasa", peptide.write(tmp_path / "odd.zarr", **ligand), tmp_path, select="all")
+    assert columns(found)["sasa"] == columns(expected)["sasa"]
+    assert not warnings_of(found)
+    guessed = run("sasa", peptide.write(tmp_path / "bare.zarr", ["masses"], **ligand), tmp_path, select="all")
+    assert "guessed from their names" in warnings_of(guessed)
+
+
+def test_a_united_methylene_is_not_taken_for_nitrogen(tmp_path):
+    store = Peptide(frames=1, waters=0).write(tmp_path / "md.zarr", ["names"], masses=np.full(180, 14.027))
+    with pytest.raises(InputError, match="needs elements"):
+        run("sasa", store, tmp_path, select="all")

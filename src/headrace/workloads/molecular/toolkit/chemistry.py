@@ -11,9 +11,11 @@ from headrace.formats.trajectories import periodic
 from headrace.formats.trajectories.labels import Labels, Mask, Texts
 from headrace.formats.trajectories.links import chain_goes_on, unbonded
 from headrace.formats.trajectories.masses import ELEMENT_MASSES, Origin, describe, infer_masses
+from headrace.formats.trajectories.matching import initial
 from headrace.formats.trajectories.periodic import Floats
 from headrace.formats.trajectories.structures import LONGEST_PEPTIDE_BOND_ANGSTROMS, Indices
 from headrace.workloads.molecular.toolkit.topology import Topology
+from headrace.workloads.molecular.toolkit.weights import find_masses
 
 NONE = -1
 """Stands for an atom or a residue that is not there."""
@@ -21,7 +23,7 @@ VIRTUAL = ""
 """The element of a site without mass, such as the fourth of TIP4P water."""
 BETTER_TOPOLOGY = "Give the simulation's own --topology (TPR, PSF or PRMTOP)"
 
-_MASS_TOLERANCE = 0.02  # in u: force fields round differently
+_MASS_TOLERANCE = 0.015  # in u: force fields round differently, but a united CH2 is only 0.02 above N
 
 
 class Chemistry:
@@ -73,13 +75,29 @@ class Chemistry:
                 f"{len(atoms):,} selected atoms{examples}. {BETTER_TOPOLOGY} of an all-atom model{other_remedy}."
             )
         is_plain = labels.in_polymer | labels.in_water | labels.is_salt
-        guessed = places[(origins[places] == Origin.GUESSED_FROM_NAME) & ~is_plain[places]]
+        is_guess = (origins[places] == Origin.GUESSED_FROM_NAME) & ~is_plain[places]
+        if is_guess.any():
+            # A mass settles only between the readings of a name: beside heavy hydrogens, an N weighs as a C does.
+            by_mass = self._elements_by_mass(atoms)
+            names, name_of = np.unique(labels.names[places], return_inverse=True)
+            initials = np.array([initial(name) for name in names.tolist()])[name_of]
+            is_settled = is_guess & ((by_mass == elements) | (by_mass == initials))
+            elements, is_guess = np.where(is_settled, by_mass, elements), is_guess & ~is_settled
+        guessed = places[is_guess]
         if len(guessed):
             self._topology.trajectory.source.warn(
                 f"The topology gives no elements for {len(guessed):,} atoms outside the polymer and the water "
                 f"({describe(labels, guessed)}), so they are guessed from their names."
             )
         return elements
+
+    def _elements_by_mass(self, atoms: Indices) -> Texts:
+        """`?` unless the simulation's own mass is that of an element."""
+        listed = self._topology.per_atom("masses")
+        masses = None if listed is None else find_masses(self._topology, listed)
+        if masses is None:
+            return np.full(len(atoms), "?")
+        return _symbols(np.where(masses.origins[atoms] == Origin.TOPOLOGY, masses.values[atoms], np.nan))
 
     @cached_property
     def bonds(self) -> NDArray[np.intp]:

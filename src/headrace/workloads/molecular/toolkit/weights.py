@@ -26,7 +26,7 @@ class Weighting:
     def __init__(self, topology: Topology, atoms: Indices, kind: Weights | None) -> None:
         self._topology, self._atoms = topology, np.flatnonzero(np.bincount(atoms)).astype(np.int32)
         self._listed = None if kind == "none" else topology.per_atom("masses")
-        self._masses = None if self._listed is None else self._find_masses(self._listed)
+        self._masses = None if self._listed is None else find_masses(topology, self._listed)
         self.kind: Weights = "none" if kind == "none" else self._kind_that_masses_allow(kind)
 
     def of(self, atoms: Indices) -> Floats:
@@ -88,23 +88,25 @@ class Weighting:
             )
         return "mass"
 
-    def _find_masses(self, listed: NDArray[Any]) -> Masses | None:
-        topology = self._topology
-        if topology.path and hasattr(topology.file.atoms, "masses"):
-            return masses_of(topology.file)
-        stored = topology.trajectory.beside("masses")
-        if stored and GUESSED not in stored.attrs and self._imported_with_guesses():
-            return replace_guesses(topology.labels, listed)
-        origins = topology.per_atom(ORIGINS)
-        if origins is None:
-            return Masses.given(listed)
-        if not np.isin(origins, list(Origin)).all():
-            raise InputError(f"{ORIGINS!r} holds numbers other than 0 to 3. Import again, or remove it.")
-        return Masses(listed, origins.astype(np.uint8))
 
-    def _imported_with_guesses(self) -> bool:
-        record = self._topology.trajectory.source.attrs.get("headrace")
-        topology_name = record.get("topology") if isinstance(record, dict) else None
-        if not isinstance(topology_name, str):
-            return False
-        return not _FORMATS_WITH_MASSES & set(PurePath(topology_name.lower()).suffixes[-2:])
+def find_masses(topology: Topology, listed: NDArray[Any]) -> Masses | None:
+    """The masses that the topology lists, each with its origin."""
+    if topology.path and hasattr(topology.file.atoms, "masses"):
+        return masses_of(topology.file)
+    stored = topology.trajectory.beside("masses")
+    if stored and GUESSED not in stored.attrs and _imported_with_guesses(topology):
+        return replace_guesses(topology.labels, listed)
+    origins = topology.per_atom(ORIGINS)
+    if origins is None:
+        return Masses.given(listed)
+    if not np.isin(origins, list(Origin)).all():
+        raise InputError(f"{ORIGINS!r} holds numbers other than 0 to 3. Import again, or remove it.")
+    return Masses(listed, origins.astype(np.uint8))
+
+
+def _imported_with_guesses(topology: Topology) -> bool:
+    record = topology.trajectory.source.attrs.get("headrace")
+    topology_name = record.get("topology") if isinstance(record, dict) else None
+    if not isinstance(topology_name, str):
+        return False
+    return not _FORMATS_WITH_MASSES & set(PurePath(topology_name.lower()).suffixes[-2:])
