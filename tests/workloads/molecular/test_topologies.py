@@ -88,3 +88,15 @@ def test_a_united_methylene_is_not_taken_for_nitrogen(tmp_path):
     store = Peptide(frames=1, waters=0).write(tmp_path / "md.zarr", ["names"], masses=np.full(180, 14.027))
     with pytest.raises(InputError, match="needs elements"):
         run("sasa", store, tmp_path, select="all")
+
+
+def test_a_crystal_structure_with_alternate_locations_serves_as_the_reference(data, tmp_path):
+    import MDAnalysis
+
+    atoms = MDAnalysis.Universe(data / "4E43.pdb").select_atoms("protein and not altloc B")
+    atoms.select_atoms("resname ILE and name CD1").names = "CD"  # as force fields call it
+    atoms.universe.dimensions = None
+    atoms.write(tmp_path / "start.pdb")
+    found = run(["rmsd", "contacts"], tmp_path / "start.pdb", tmp_path, reference=data / "4E43.pdb")
+    assert columns(found, "rmsd")["rmsd"] == pytest.approx([0], abs=1e-4)
+    assert columns(found, "contacts")["q"] == pytest.approx([1], abs=1e-5)

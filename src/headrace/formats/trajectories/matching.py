@@ -50,11 +50,15 @@ def match_atoms(ours: Labels, theirs: Labels, wanted: NDArray[Any], selected: ND
     partners = _match_residues(our_residues, their_residues, residues, selected)
     found = np.full(ours.atom_count, MISSING)
     other_residue, by_order = np.zeros((2, ours.atom_count), bool)
+    is_alternate = theirs.texts("altLocs") != ""
     known: dict[Hashable, tuple[list[int], list[bool]]] = {}
     for residue, partner in zip(residues.tolist(), partners.tolist(), strict=True):
         if partner == MISSING:
             continue
         our_atoms, their_atoms = our_residues.atoms(residue), their_residues.atoms(partner)
+        if is_alternate[their_atoms].any() and len(set(ours.names[our_atoms])) == len(our_atoms):
+            # A crystal structure lists some atoms in several places, and a simulation starts from the first.
+            their_atoms = their_atoms[np.sort(np.unique(theirs.names[their_atoms], return_index=True)[1])]
         names = (tuple(ours.names[our_atoms].tolist()), tuple(theirs.names[their_atoms].tolist()))
         if names not in known:
             known[names] = _match_names(*names)
