@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from headrace import InputError
 from headrace.workloads.molecular.sasa import sphere_points
 from support.molecules import Peptide, columns, degrees_between, run, shortest_images
 
@@ -201,3 +202,12 @@ def test_a_frame_with_nan_is_marked_and_spoils_averages_unless_it_is_skipped(pep
     ):
         assert np.isnan(columns(spoilt, table)[share]).all()
         np.testing.assert_allclose(columns(skipped, table)[share], columns(clean, table)[share])
+
+
+def test_sasa_of_a_part_is_its_share_of_the_whole_surface(peptide, store, tmp_path, device):
+    whole = columns(run("sasa", store, tmp_path, device, stop=1), "sasa.residues")
+    part = run("sasa", store, tmp_path, device, stop=1, measure=peptide.protein[108:])
+    assert columns(part, "sasa.residues")["residue"].tolist() == list(range(12, 20))
+    np.testing.assert_allclose(columns(part)["sasa"], whole["mean"][12:].sum())
+    with pytest.raises(InputError, match="atoms that select lacks"):
+        run("sasa", store, tmp_path, device, measure=peptide.water)

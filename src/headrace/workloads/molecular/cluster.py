@@ -83,6 +83,11 @@ class Cluster(PairwiseAnalysis):
         table["share"] = sizes / max(sizes.sum(), 1)
         columns = labels | {"cluster": clusters, "is_center": is_center}
         finished = self.finished(columns, merged, f"Their cluster is {NO_CLUSTER}.")
+        if len(sizes) > 1 and sizes.max() == 1:
+            source.warn(
+                f"cluster: no two frames are within cutoff={self.cutoff:g} Å, so each is a cluster of its own. "
+                "Raise the cutoff. It is in Å, not nm."
+            )
         return replace(finished, facts={**finished.facts, "clusters": len(sizes)}, tables={"sizes": table})
 
 

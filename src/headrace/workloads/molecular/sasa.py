@@ -72,7 +72,7 @@ class Sasa(TrajectoryAverage):
         A table with the `sasa` of each frame, and `sasa.residues` with each residue's `mean` and `std`, in Å².
 
     Raises:
-        InputError: The topology lacks residues or elements, or the selection is empty.
+        InputError: The topology lacks residues or elements, or the selection is empty, or `measure` is not within it.
 
     Example:
         >>> result = headrace.run(Sasa(), "peptide.zarr", "out")
@@ -82,6 +82,8 @@ class Sasa(TrajectoryAverage):
 
     select: Selection = "protein"
     """The atoms: indices or an MDAnalysis selection."""
+    measure: Selection = None
+    """Those of them whose surface counts, such as a ligand's. The others only bury it. By default all."""
     probe: Annotated[float, Field(ge=0, le=20)] = 1.4
     """The solvent's radius, in Å."""
     points: Annotated[int, Field(ge=1, le=100_000)] = 960
@@ -106,6 +108,7 @@ class Sasa(TrajectoryAverage):
         )
         cutoff = 2 * float(radii.max())
         system.space.check_cutoff(cutoff, "The diameter of the largest atom with the probe")
+        system.warn_of_nanometres(self.probe, "probe", least_usual=0.5)
         residues, starts = np.unique(chemistry.residues[atoms], return_index=True)
         sphere, patch = _patches(sphere_points(self.points))
         frame_bytes, area_bytes = system.trajectory.frame_bytes, 40 * len(residues)
@@ -116,7 +119,7 @@ class Sasa(TrajectoryAverage):
                 **sphere,
                 "atoms": atoms,
                 "radii": radii,
-                "point_areas": 4 * math.pi * radii**2 / self.points,
+                "point_areas": 4 * math.pi * radii**2 / self.points * self._counts(system, atoms),
                 "residues": residues,
                 "starts": starts.astype(np.int64),
             },
@@ -136,6 +139,19 @@ class Sasa(TrajectoryAverage):
             partial_bytes=16 * len(residues),
             core_bytes_per_second=frame_bytes / (_CORE_ATOM_SECONDS * len(atoms) * max(self.points / 960, 1)),
         )
+
+    def _counts(self, system: System, atoms: Indices) -> NDArray[np.bool_]:
+        """Whether each atom's surface counts."""
+        if self.measure is None:
+            return np.ones(len(atoms), bool)
+        measured = system.select(self.measure, "measure")
+        outside = np.setdiff1d(measured, system.select(self.select))
+        if len(outside):
+            raise InputError(
+                f"measure holds {len(outside):,} atoms that select lacks, such as atom {outside[0]}. Select all "
+                "that makes up the surface, as in 'protein or resname LIG', and measure a part of it."
+            )
+        return np.isin(atoms, measured)
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         frames, constants = Frames.of(batch), batch.constants
@@ -171,6 +187,8 @@ class Sasa(TrajectoryAverage):
         used, (_, mean, squares) = self.frames_used(merged, len(system.frames)), merged["residues"]
         table = {"residue": residues, **system.names.of_residues(residues)}
         table |= {"mean": np.where(np.isnan(used), np.nan, mean), "std": np.sqrt(squares / used)}
+        is_measured = np.add.reduceat(plan.constants["point_areas"], plan.constants["starts"]) > 0
+        table = {name: values[is_measured] for name, values in table.items()}
         means = "leave them out" if self.skip_nan else "are NaN; -p skip_nan=true leaves them out"
         finished = self.finished({}, merged, f"Their sasa is NaN. The residues' means {means}.")
         return replace(finished, tables={"residues": table})

@@ -36,6 +36,7 @@ from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 _USUAL_SCRATCH = 12.0  # float64 positions are twice the stored ones, and array code makes a few copies
 _FLATTEST_BOX = 1000
+_LONGEST_BOND_TO_HYDROGEN_ANGSTROMS = 1.6  # S-H is 1.34
 _NARROWEST_BOX_ANGSTROMS = 2.0  # Some programs write a cube of 1 Å where there is no box.
 
 
@@ -115,6 +116,27 @@ class System:
                 f"{self._name}: {(~in_polymer).sum():,} of the atoms named CA are in no amino acid, such as atom "
                 f"{atoms[~in_polymer][0]}. If they are calcium, select 'protein and name CA'."
             )
+
+    def check_cutoff(self, angstroms: float, parameter: str) -> None:
+        """Refuse a distance that the box is too narrow for, and warn of one that looks like nanometres."""
+        self.space.check_cutoff(angstroms, parameter)
+        self.warn_of_nanometres(angstroms, parameter)
+
+    def warn_of_nanometres(self, angstroms: float, parameter: str, least_usual: float = 1.0) -> None:
+        """GROMACS and mdtraj take nanometres, and such a number would quietly find nothing here."""
+        if 0 < angstroms < least_usual:
+            self.trajectory.source.warn(
+                f"{self._name}: {parameter}={angstroms:g} is in Å, like every length. If you meant {angstroms:g} nm, "
+                f"give {10 * angstroms:g}."
+            )
+
+    def guess_bonds(self, hydrogens: Indices, heavy_atoms: Indices) -> Indices:
+        """Rows of a hydrogen and the nearest heavy atom in the first frame, where that is as near as a bond."""
+        frame = self.frame(self.frames[0])
+        near = frame.neighbours(_LONGEST_BOND_TO_HYDROGEN_ANGSTROMS, hydrogens, heavy_atoms)
+        pairs = np.column_stack([hydrogens[near.first], heavy_atoms[near.second]])
+        pairs = pairs[np.argsort(frame.distances(*pairs.T, near.frames), kind="stable")]
+        return np.asarray(pairs[np.unique(pairs[:, 0], return_index=True)[1]])
 
     def frame(self, number: int = 0) -> Frames:
         """One frame of the trajectory, whatever `start` is, on the host."""
