@@ -90,6 +90,7 @@ def test_a_united_methylene_is_not_taken_for_nitrogen(tmp_path):
         run("sasa", store, tmp_path, select="all")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:MDAnalysis")
 def test_a_crystal_structure_with_alternate_locations_serves_as_the_reference(data, tmp_path):
     import MDAnalysis
 
@@ -100,3 +101,22 @@ def test_a_crystal_structure_with_alternate_locations_serves_as_the_reference(da
     found = run(["rmsd", "contacts"], tmp_path / "start.pdb", tmp_path, reference=data / "4E43.pdb")
     assert columns(found, "rmsd")["rmsd"] == pytest.approx([0], abs=1e-4)
     assert columns(found, "contacts")["q"] == pytest.approx([1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_guessed_bonds_give_a_gro_file_the_hydrogen_bonds_of_its_tpr(tmp_path):
+    files, asked = mdanalysis_files(), {"stop": 2, "select_b": "resname SOL and resid 215-2000"}
+    with pytest.raises(InputError, match="needs bonds .* guess_bonds=true"):
+        run("hbonds", files.XTC, tmp_path, topology=files.GRO, **asked)
+    found = run("hbonds", files.XTC, tmp_path, topology=files.GRO, guess_bonds=True, **asked)
+    expected = run("hbonds", files.XTC, tmp_path, topology=files.TPR, **asked)
+    shown = ["donor", "hydrogen", "acceptor", "occupancy"]
+    assert found.table("hbonds.pairs").select(shown) == expected.table("hbonds.pairs").select(shown)
+
+
+def test_limits_in_another_programs_convention_warn(tmp_path):
+    store = Peptide(frames=3, waters=0).write(tmp_path / "md.zarr")
+    limits = {"distance": 0.35, "angle": 30, "contacts.cutoff": 0.45, "probe": 0.14, "cluster.cutoff": 0.01}
+    warnings = warnings_of(run(["hbonds", "contacts", "sasa", "cluster"], store, tmp_path, **limits))
+    for advice in ("give 3.5", "give 4.5", "give 1.4", "nearly any angle", "a cluster of its own"):
+        assert advice in warnings

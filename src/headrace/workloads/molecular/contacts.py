@@ -78,7 +78,7 @@ class Contacts(PairAnalysis):
                 f"No two of the selected residues are min_separation={self.min_separation} apart, so there can be "
                 "no contact. Select more, or lower it."
             )
-        system.space.check_cutoff(self.cutoff, "cutoff")
+        system.check_cutoff(self.cutoff, "cutoff")
         atoms = np.union1d(a, b)
         native = self._native_contacts(system, groups, ranks)
         numbers = np.arange(residues.max() + 1)

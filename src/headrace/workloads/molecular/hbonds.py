@@ -17,7 +17,7 @@ from headrace.source import Source
 from headrace.workload import Array, Batch, Columns, Finished, Plan
 from headrace.workloads.molecular.results.occupancy import Load, PairAnalysis
 from headrace.workloads.molecular.toolkit.cells import most_neighbours
-from headrace.workloads.molecular.toolkit.chemistry import BETTER_TOPOLOGY, NONE, Chemistry
+from headrace.workloads.molecular.toolkit.chemistry import BETTER_TOPOLOGY, NONE, VIRTUAL, Chemistry
 from headrace.workloads.molecular.toolkit.frames import BLOCK_THREADS, Frames
 from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
@@ -58,6 +58,8 @@ class Hbonds(PairAnalysis):
     """The heavy atoms that may give a bonded hydrogen. By default N and O."""
     acceptors: Selection = None
     """The atoms that may accept one. By default N and O."""
+    guess_bonds: bool = False
+    """Give a hydrogen without bonds, as in a GRO or PDB file, to the nearest heavy atom in the first frame."""
 
     @property
     def _limits(self) -> tuple[float, float]:
@@ -77,8 +79,13 @@ class Hbonds(PairAnalysis):
             polar if self.donors is None else np.intersect1d(system.select(self.donors, "donors"), chosen)
         )
         acceptors = polar if self.acceptors is None else system.select(self.acceptors, "acceptors")
-        donor_of = _donor_of_each_hydrogen(system, chemistry, chosen, donors)
-        system.space.check_cutoff(distance, "distance")
+        donor_of = _donor_of_each_hydrogen(system, chemistry, chosen, donors, self.guess_bonds)
+        system.check_cutoff(distance, "distance")
+        if angle > 90 if self.preset == "gromacs" else 0 < angle < 90:
+            source.warn(
+                f"hbonds: angle={angle:g} lets nearly any angle through under preset={self.preset}. The preset "
+                "mdanalysis asks for donor-H-acceptor over the limit, and gromacs for H-donor-acceptor under it."
+            )
 
         constants, load = {"donor_of": donor_of}, np.zeros(4, np.int64)
         for way, (giving, taking) in enumerate(zip(groups, groups[::-1], strict=True)):
@@ -165,7 +172,7 @@ class Hbonds(PairAnalysis):
 
 
 def _donor_of_each_hydrogen(
-    system: System, chemistry: Chemistry, chosen: Indices, donors: Indices
+    system: System, chemistry: Chemistry, chosen: Indices, donors: Indices, guess_bonds: bool
 ) -> Indices:
     """An entry for every atom. A donor's hydrogens count even where the selection leaves them out."""
     bonds, residues = chemistry.bonds, system.topology.per_atom("resindices")
@@ -173,7 +180,8 @@ def _donor_of_each_hydrogen(
     if residues is not None:
         around = np.union1d(around, np.flatnonzero(np.isin(residues, residues[donors])))
     nearby = system.chemistry(around)
-    hydrogens = around[nearby.elements(around) == "H"]
+    elements = nearby.elements(around)
+    hydrogens = around[elements == "H"]
     if not len(hydrogens) or (nearby.in_polymer(donors).any() and not nearby.in_polymer(hydrogens).any()):
         lacking = "protein or nucleic acid has" if len(hydrogens) else "molecules have"
         raise InputError(
@@ -181,10 +189,15 @@ def _donor_of_each_hydrogen(
             "that include them."
         )
     loose = hydrogens[~np.isin(hydrogens, bonds)]
+    if len(loose) and guess_bonds:
+        bonds = np.concatenate([bonds, system.guess_bonds(loose, around[~np.isin(elements, ["H", VIRTUAL])])])
+        loose = loose[~np.isin(loose, bonds)]
     if len(loose):
+        remedy = ". It lies near no heavy atom" if guess_bonds else ""
+        other_remedy = "" if guess_bonds else ", or tell them by distance with guess_bonds=true"
         raise InputError(
             f"hbonds needs bonds to tell each hydrogen's donor, and the input has none for {len(loose):,} of the "
-            f"{len(hydrogens):,} hydrogens, such as atom {loose[0]}. {BETTER_TOPOLOGY}."
+            f"{len(hydrogens):,} hydrogens, such as atom {loose[0]}{remedy}. {BETTER_TOPOLOGY}{other_remedy}."
         )
     both_ways = np.concatenate([bonds, bonds[:, ::-1]])
     polar_bonds = both_ways[np.isin(both_ways[:, 0], donors) & np.isin(both_ways[:, 1], hydrogens)]
