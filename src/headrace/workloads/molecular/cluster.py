@@ -83,12 +83,13 @@ class Cluster(PairwiseAnalysis):
         table["share"] = sizes / max(sizes.sum(), 1)
         columns = labels | {"cluster": clusters, "is_center": is_center}
         finished = self.finished(columns, merged, f"Their cluster is {NO_CLUSTER}.")
+        warnings, facts = list(finished.warnings), {**finished.facts, "clusters": len(sizes)}
         if len(sizes) > 1 and sizes.max() == 1:
-            source.warn(
+            warnings.append(
                 f"cluster: no two frames are within cutoff={self.cutoff:g} Å, so each is a cluster of its own. "
                 "Raise the cutoff. It is in Å, not nm."
             )
-        return replace(finished, facts={**finished.facts, "clusters": len(sizes)}, tables={"sizes": table})
+        return replace(finished, facts=facts, warnings=warnings, tables={"sizes": table})
 
 
 def _words(frames: int) -> int:

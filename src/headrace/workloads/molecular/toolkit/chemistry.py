@@ -169,7 +169,8 @@ class Chemistry:
     def peptide_links(self) -> tuple[Indices, Indices]:
         """For every residue, the one before it and the one after it in its chain or ring."""
         before, after = np.full((2, self.residues.max() + 1), NONE, np.int32)
-        guessed = self._in_view[:-1][self._peptide_lengths < LONGEST_PEPTIDE_BOND_ANGSTROMS]
+        is_broken = self._peptide_lengths >= LONGEST_PEPTIDE_BOND_ANGSTROMS
+        guessed = self._in_view[:-1][self._continues & ~self._link_is_known & ~is_broken]
         before[guessed + 1], after[guessed] = guessed, guessed + 1
         both_ways = np.concatenate([self.bonds, self.bonds[:, ::-1]])
         carbons, nitrogens = self.residues[both_ways].T
