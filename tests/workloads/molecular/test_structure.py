@@ -113,13 +113,18 @@ def test_contacts_are_those_of_every_pair_of_heavy_atoms(case, peptide, store, t
 
 def test_distances_are_between_centres_of_mass_or_nearest_atoms(peptide, store, tmp_path, device):
     a, b = peptide.protein[:108], peptide.water[:3]
-    pairs = {"chain to water": [a.tolist(), b.tolist()], "bond": [[0], [1]]}
+    pairs = {"chain to water": [a.tolist(), b.tolist()], "bond": [0, [1]]}
     centres = [np.average(peptide.positions[:, atoms], 1, peptide.masses[atoms]) for atoms in (a, b)]
     steps = [
         shortest_images(step, box) for step, box in zip(centres[1] - centres[0], peptide.boxes, strict=True)
     ]
     found = columns(run("distances", store, tmp_path, device, SMALL_BATCHES, pairs=pairs))
     np.testing.assert_allclose(found["chain to water"], np.linalg.norm(steps, axis=1), atol=1e-5)
+    plain = columns(run("distances", store, tmp_path, device, pairs=pairs, weights="none", stop=1))
+    step = peptide.positions[0, b].mean(axis=0) - peptide.positions[0, a].mean(axis=0)
+    assert plain["chain to water"] == pytest.approx(
+        np.linalg.norm(shortest_images(step, peptide.boxes[0])), abs=1e-4
+    )
     found = columns(run("distances", store, tmp_path, device, pairs=pairs, mode="min"))
     np.testing.assert_allclose(
         found["chain to water"], [peptide.distances(frame, a, b).min() for frame in range(FRAMES)]

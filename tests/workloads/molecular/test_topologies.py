@@ -106,7 +106,7 @@ def test_a_crystal_structure_with_alternate_locations_serves_as_the_reference(da
 @pytest.mark.slow
 def test_guessed_bonds_give_a_gro_file_the_hydrogen_bonds_of_its_tpr(tmp_path):
     files, asked = mdanalysis_files(), {"stop": 2, "select_b": "resname SOL and resid 215-2000"}
-    with pytest.raises(InputError, match="needs bonds .* guess_bonds=true"):
+    with pytest.raises(InputError, match=r"needs bonds .* guess_bonds=true"):
         run("hbonds", files.XTC, tmp_path, topology=files.GRO, **asked)
     found = run("hbonds", files.XTC, tmp_path, topology=files.GRO, guess_bonds=True, **asked)
     expected = run("hbonds", files.XTC, tmp_path, topology=files.TPR, **asked)

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.structures import Indices
@@ -54,7 +54,7 @@ class Dihedrals(TrajectoryAnalysis):
 
     select: Selection = "protein"
     """Any atoms of the residues to report: indices or an MDAnalysis selection."""
-    kinds: Annotated[tuple[Kind, ...], Field(min_length=1)] = ("phi", "psi")
+    kinds: tuple[Kind, ...] = ("phi", "psi")
     """Some of `phi`, `psi`, `omega` and `chi1`."""
     periodic: bool = True
     """Whether bonds are minimum-image where there is a box."""
@@ -63,6 +63,8 @@ class Dihedrals(TrajectoryAnalysis):
     @classmethod
     def _each_once(cls, kinds: Any) -> Any:
         names = [name.strip() for name in kinds.split(",")] if isinstance(kinds, str) else kinds
+        if names in ([], ()):
+            raise ValueError("name at least one of phi, psi, omega and chi1")
         return tuple(dict.fromkeys(map(str, names))) if isinstance(names, list | tuple) else names
 
     def plan(self, source: Source) -> Plan:

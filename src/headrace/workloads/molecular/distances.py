@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.structures import Indices
@@ -16,11 +16,13 @@ from headrace.workloads.molecular.toolkit.cells import LISTED_ATOM_BYTES
 from headrace.workloads.molecular.toolkit.finite import finite_rows
 from headrace.workloads.molecular.toolkit.frames import Frames
 from headrace.workloads.molecular.toolkit.system import System
+from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 _Group = tuple[int, ...] | str
 _TAKEN_NAMES = ("frame", "time", "store", "nan_frames", "")
 _SEARCH_ATOM_BYTES = 4 * LISTED_ATOM_BYTES  # with the pairs where two groups touch
 _FRAME_BYTES = 256
+_CENTRES = {"mass": "centres of mass", "none": "geometric centres"}
 
 
 class Distances(TrajectoryAnalysis):
@@ -39,11 +41,25 @@ class Distances(TrajectoryAnalysis):
     """
 
     pairs: Annotated[dict[str, tuple[_Group, _Group]], Field(min_length=1)]
-    """For each column's name, two groups: indices or MDAnalysis selections."""
+    """For each column's name, two selections or lists of indices, as in `{"lid": ["resid 1-29", [4, 9]]}`."""
     mode: Literal["center", "min"] = "center"
     """`center`: between the centres of mass. `min`: between the nearest atoms."""
+    weights: Weights = "mass"
+    """`mass`, or `none` for geometric centres."""
     periodic: bool = True
     """Whether distances are minimum-image where there is a box."""
+
+    @field_validator("pairs", mode="before")
+    @classmethod
+    def _named_pairs(cls, pairs: Any) -> Any:
+        """A single atom needs no list of its own."""
+        if not isinstance(pairs, dict) or not all(isinstance(pair, list | tuple) for pair in pairs.values()):
+            raise ValueError(
+                'give each pair a name and two groups, as in {"lid": ["resid 1-29", "resid 122-159"]}'
+            )
+        return {
+            name: [[group] if type(group) is int else group for group in pair] for name, pair in pairs.items()
+        }
 
     def plan(self, source: Source) -> Plan:
         system = System(self, source, self.periodic)
@@ -62,9 +78,9 @@ class Distances(TrajectoryAnalysis):
             for atoms in (a, b):
                 constants[f"atoms {len(groups)}"] = atoms
                 if self.mode == "center":
-                    constants[f"masses {len(groups)}"] = (
-                        system.masses(atoms) if len(atoms) > 1 else np.ones(1)
-                    )
+                    constants[f"masses {len(groups)}"] = Weighting(
+                        system.topology, atoms, self.weights if len(atoms) > 1 else "none"
+                    ).of(atoms)
                 groups.append(atoms)
         atoms, largest = np.concatenate(groups), 2 * max(map(len, groups))
         scratch_bytes = _FRAME_BYTES + (_SEARCH_ATOM_BYTES * largest if self.mode == "min" else 0)
@@ -76,7 +92,7 @@ class Distances(TrajectoryAnalysis):
             y_title=f"{next(iter(self.pairs))} (Å)",
             attrs={
                 "units": {"time": "ps", **dict.fromkeys(self.pairs, "angstrom")},
-                "between": "centres of mass" if self.mode == "center" else "nearest atoms",
+                "between": _CENTRES[self.weights] if self.mode == "center" else "nearest atoms",
             },
             frame_scratch_bytes=scratch_bytes,
             core_bytes_per_second=1e9 if self.mode == "center" else 2e7,

@@ -180,7 +180,10 @@ def _from_text(path: Path, file: CompoundFile, library: Stored, asked: Kind) -> 
     if rejections:
         others = f" and {len(rejections) - 1} more like it" if len(rejections) > 1 else ""
         line, _, reason = rejections[0]
-        raise InputError(f"{path}, line {line}: {reason}. Mend or remove this query{others}.")
+        raise InputError(
+            f"{path}, line {line}: {reason}. Mend or remove this query{others}. Or give a store as the queries: "
+            "`headrace import molecules` leaves out what it cannot read."
+        )
     for warning in (*file.findings.record_warnings, *file.findings.name_warnings):
         library.source.warn(warning)
     return Queries(converted.fingerprints, np.array(converted.ids, object), kind, file.findings.is_revised)
