@@ -52,7 +52,8 @@ def _workload(workload: Json) -> list[str]:
     name = workload["name"]
     if workload.get("reference") in BUILT_IN:  # A report never runs the user's code.
         first_line = (load_workload(workload["reference"]).__doc__ or "").strip().partition("\n")[0]
-        sentences = [f"The analysis {name} gave: {first_line[:1].lower()}{first_line[1:]}"]
+        initial = first_line[:1] if first_line[:2].isupper() else first_line[:1].lower()  # RMSD stays RMSD.
+        sentences = [f"The analysis {name} gave: {initial}{first_line[1:]}"]
     else:
         sentences = [
             f"The analysis was the workload {name} ({_file_name(workload.get('reference') or name)})."

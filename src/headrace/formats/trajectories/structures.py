@@ -156,10 +156,10 @@ def select_atoms(universe: Universe, text: str, parameter: str) -> Indices:
 
 
 def _what_there_is(universe: Universe, text: str) -> str:
-    """The topology's values for the keywords that a selection uses, or else its atom names."""
+    """The topology's values for the keywords that a selection uses, or else its residues' names."""
     used = [word for word in ("segid", "chainID", "resname", "resid", "name") if word in text.split()]
     sentences = []
-    for keyword in used or ["name"]:
+    for keyword in used or ["resname"]:
         values = list(dict.fromkeys(getattr(universe.atoms, keyword + "s", ())))
         if values and keyword == "resid":
             sentences.append(f" Its resids run from {min(values)} to {max(values)}.")
