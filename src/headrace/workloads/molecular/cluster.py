@@ -13,7 +13,7 @@ from headrace.source import Source
 from headrace.workload import Batch, Finished, Plan, Room
 from headrace.workloads.molecular.pairwise.rmsd import PairwiseAnalysis, compare_on_cpu, compare_on_gpu
 from headrace.workloads.molecular.pairwise.rmsd_cpu import NO_CLUSTER, gromos_clusters
-from headrace.workloads.molecular.results.kept import frame_by_frame, keyed_by_frame
+from headrace.workloads.molecular.results.kept import frame_by_frame, kept_bytes, keyed_by_frame
 from headrace.workloads.molecular.results.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import series_chart
 from headrace.workloads.molecular.toolkit.system import System
@@ -56,7 +56,7 @@ class Cluster(PairwiseAnalysis):
                 "superposition": "of each pair; least squares, unweighted; no reflection",
             },
             tables=("sizes",),
-            partial_bytes=functools.partial(_bit_bytes, len(system.frames)),
+            partial_bytes=functools.partial(kept_bytes, 8 * _words(len(system.frames))),
             finish_in_slices=True,
         )
 
@@ -96,10 +96,6 @@ def _words(frames: int) -> int:
     return -(-frames // 64)
 
 
-def _bit_bytes(frames: int, rows: int) -> int:
-    return 8 * (_words(frames) + 1) * rows
-
-
 def _room(frames: int) -> Room:
-    bit_bytes = _bit_bytes(frames, frames)
+    bit_bytes = kept_bytes(8 * _words(frames), frames)
     return Room(bit_bytes * 9 // 8 + _FINISH_FRAME_BYTES * frames, 0, DISK_COPIES * bit_bytes)

@@ -17,6 +17,7 @@ from headrace.workloads.molecular.results.kept import (
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
+    kept_bytes,
     keyed_by_frame,
 )
 from headrace.workloads.molecular.results.room import DISK_COPIES
@@ -86,7 +87,7 @@ class Dihedrals(TrajectoryAnalysis):
             attrs={"units": {"time": "ps", **dict.fromkeys(self.kinds, "degree")}, "sign": "IUPAC"},
             frame_scratch_bytes=24 * angles,
             core_bytes_per_second=frame_bytes / (6e-8 * angles),
-            partial_bytes=functools.partial(_kept_bytes, angles),
+            partial_bytes=functools.partial(kept_bytes, _ANGLE_BYTES * angles),
             finish_in_slices=True,
             check_room=FrameLimit(self.name, system.frames, functools.partial(_room, angles, len(residues))),
         )
@@ -130,9 +131,7 @@ def _quartets(chemistry: Chemistry, atoms: Indices, kinds: tuple[Kind, ...]) -> 
     return own, np.stack([by_kind[kind] for kind in kinds], axis=2).reshape(4, -1)
 
 
-def _kept_bytes(angles: int, frames: int) -> int:
-    return frames * (_ANGLE_BYTES * angles + 8)
-
-
 def _room(angles: int, residues: int, frames: int) -> Room:
-    return Room(0, 0, (DISK_COPIES + 1) * _kept_bytes(angles, frames) + frames * residues * _LABEL_BYTES)
+    return Room(
+        0, 0, (DISK_COPIES + 1) * kept_bytes(_ANGLE_BYTES * angles, frames) + frames * residues * _LABEL_BYTES
+    )

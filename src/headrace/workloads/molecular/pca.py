@@ -23,6 +23,7 @@ from headrace.workloads.molecular.results.kept import (
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
+    kept_bytes,
     keyed_by_frame,
 )
 from headrace.workloads.molecular.results.room import DISK_COPIES
@@ -93,16 +94,15 @@ class Pca(TrajectoryAverage):
             frame_scratch_bytes=32 * width + 1024,
             fixed_scratch_bytes=BLOCK_BYTES // 2,
             core_bytes_per_second=frame_bytes / (1e-8 * width + 5e-6),
-            partial_bytes=functools.partial(_kept_bytes, width),
+            partial_bytes=functools.partial(kept_bytes, 4 * width),
             finish_in_slices=True,
             check_room=FrameLimit(self.name, system.frames, functools.partial(_room, width)),
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:
         steps = Frames.of(batch).superposed(batch.constants["atoms"]) - batch.constants["reference"]
-        steps = steps.astype(np.float32).reshape(
-            len(steps), -1
-        )  # They are short, so they lose no digits that matter.
+        # The steps are short, so they lose no digits that matter.
+        steps = steps.astype(np.float32).reshape(len(steps), -1)
         nan_count = with_split_frames(finite_rows(steps, batch.xp)[1], batch.context.splits, batch)
         return {"steps": keyed_by_frame(batch, steps), "nan_frames": nan_count}
 
@@ -159,13 +159,9 @@ def _modes(kept: Partial, mean: Floats, used: int, count: int) -> tuple[Floats, 
     return np.maximum(values, 0) / (used - 1), (vectors * signs).T, float(products.trace()) / (used - 1)
 
 
-def _kept_bytes(width: int, frames: int) -> int:
-    return frames * (4 * width + 8)
-
-
 def _room(width: int, frames: int) -> Room:
     matrix_bytes = 8 * _MATRIX_COPIES * min(width, frames) ** 2 + (
         16 * width * frames if frames < width else 0
     )
-    kept_bytes = _kept_bytes(width, frames)
-    return Room(matrix_bytes + _BLOCK_COPIES * min(BLOCK_BYTES, kept_bytes), 0, DISK_COPIES * kept_bytes)
+    step_bytes = kept_bytes(4 * width, frames)
+    return Room(matrix_bytes + _BLOCK_COPIES * min(BLOCK_BYTES, step_bytes), 0, DISK_COPIES * step_bytes)

@@ -4,17 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from headrace.outputs import Rows, Sum
 from headrace.source import Source
 from headrace.workload import Batch, Plan
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAnalysis, series_chart, with_split_frames
 from headrace.workloads.molecular.toolkit.moments import scratch
-from headrace.workloads.molecular.toolkit.reference import find_reference
-from headrace.workloads.molecular.toolkit.superposition import Group, Superposition
+from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
-from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
+from headrace.workloads.molecular.toolkit.weights import Weights
 
 
 class Rmsd(TrajectoryAnalysis):
@@ -45,34 +42,31 @@ class Rmsd(TrajectoryAnalysis):
     """`none` or `mass`, for both the fit and the measure."""
 
     def plan(self, source: Source) -> Plan:
-        trajectory, topology = self.open(source)
+        system = System(self, source)
+        trajectory, topology = system.trajectory, system.topology
         chosen = [topology.choose(self.fit, "fit")]
         if self.measure is not None:
             chosen.append(topology.choose(self.measure, "measure"))
-        weighting = Weighting(topology, np.concatenate([each.atoms for each in chosen]), self.weights)
-        places, splits, corrected = find_reference(topology, self.reference, chosen)
-        fit = Group(chosen[0].atoms, weighting.of(chosen[0].atoms), places[0])
-        measure = Group(chosen[-1].atoms, weighting.of(chosen[-1].atoms), places[-1])
-        superposition, constants = Superposition.prepare(fit, measure, trajectory.angstroms)
-        labels = trajectory.labels()
+        fit, labels = system.fit_of(chosen, self.reference, self.weights), trajectory.labels()
+        fitted, measured, splits = fit.fitted.atoms, fit.measured.atoms, fit.splits
         return Plan(
-            inputs=self._inputs(trajectory, fit.atoms, measure.atoms, splits=splits),
+            inputs=self._inputs(trajectory, fitted, measured, splits=splits),
             split=("frame",),
             outputs={"rmsd": Rows(), "nan_frames": Sum()},
-            constants=constants | splits.constants,
-            context=(superposition, splits),
+            constants={**fit.constants, **splits.constants},
+            context=(fit.superposition, splits),
             labels=labels,
             attrs={
                 "units": {"time": "ps", "rmsd": "angstrom"},
                 "superposition": "least squares; translation and rotation, no reflection",
-                "fit_atoms": len(fit.atoms),
-                "measure_atoms": len(measure.atoms),
-                **weighting.attrs,
+                "fit_atoms": len(fitted),
+                "measure_atoms": len(measured),
+                **fit.attrs,
             },
             chart=series_chart(labels, "rmsd", "RMSD (Å)"),
             core_bytes_per_second=1e9,
-            revision=2 if splits.mender or corrected or weighting.corrected else 1,
-            **scratch(trajectory, splits, fit.atoms, measure.atoms),
+            revision=fit.revision,
+            **scratch(trajectory, splits, fitted, measured),
         )
 
     def compute(self, batch: Batch) -> Mapping[str, Any]:

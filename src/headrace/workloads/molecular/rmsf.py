@@ -14,9 +14,9 @@ from headrace.workload import Batch, Chart, Finished, Plan
 from headrace.workloads.molecular.toolkit.analysis import TrajectoryAverage, nan_frames, with_split_frames
 from headrace.workloads.molecular.toolkit.moments import THREADS, blocks, root_or_nan, scratch
 from headrace.workloads.molecular.toolkit.naming import ATOM_COLUMNS, Names
-from headrace.workloads.molecular.toolkit.reference import find_reference
 from headrace.workloads.molecular.toolkit.splits import Splits
 from headrace.workloads.molecular.toolkit.superposition import Group, Superposition
+from headrace.workloads.molecular.toolkit.system import System
 from headrace.workloads.molecular.toolkit.topology import Selection
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
@@ -59,39 +59,37 @@ class Rmsf(TrajectoryAverage):
     """A frame of the store, a structure file, or `mean`: the average after a fit to frame 0, in a pass of its own."""
 
     def plan(self, source: Source) -> Plan:
-        trajectory, topology = self.open(source)
+        system = System(self, source)
+        trajectory, topology = system.trajectory, system.topology
         groups = [topology.choose(self.select, "select")]
         if self.fit is not None:
-            groups.append(topology.choose(self.fit, "fit"))
-        reference = 0 if self.reference == "mean" else self.reference
-        places, splits, corrected = find_reference(topology, reference, groups)
-        chosen = Group.unweighted(groups[0].atoms, places[0])
-        fit = Group.unweighted(groups[-1].atoms, places[-1])
-        superposition, constants = Superposition.prepare(fit, chosen, trajectory.angstroms)
+            groups.insert(0, topology.choose(self.fit, "fit"))
+        fit = system.fit_of(groups, 0 if self.reference == "mean" else self.reference)
+        fitted, chosen, splits = fit.fitted, fit.measured, fit.splits
         return Plan(
-            inputs=self._inputs(trajectory, fit.atoms, chosen.atoms, splits=splits),
+            inputs=self._inputs(trajectory, fitted.atoms, chosen.atoms, splits=splits),
             split=("frame",),
             outputs={"steps": Sum(), "nan_frames": Sum()},
             constants={
-                **constants,
+                **fit.constants,
                 **splits.constants,
                 "atoms": chosen.atoms,
-                "places": chosen.reference - fit.centre,
+                "places": chosen.reference - fitted.centre,
             },
-            context=_Context(superposition, len(trajectory.frames), splits),
+            context=_Context(fit.superposition, len(trajectory.frames), splits),
             attrs={
                 "units": {"rmsf": "angstrom"},
                 "superposition": "least squares, unweighted; translation and rotation, no reflection",
                 "about": "the mean position, with divisor n",
-                "fit_atoms": len(fit.atoms),
+                "fit_atoms": len(fitted.atoms),
             },
             chart=Chart("atom", "rmsf", "Atom", "RMSF (Å)"),
             earlier=self._mean_structure() if self.reference == "mean" else None,
             partial_bytes=_STEPS_ATOM_BYTES * len(chosen.atoms),
             finish_scratch_bytes=_FINISH_COPIES * _STEPS_ATOM_BYTES * len(chosen.atoms),
             core_bytes_per_second=4e8,
-            revision=2 if splits.mender or corrected else 1,
-            **scratch(trajectory, splits, fit.atoms, chosen.atoms),
+            revision=fit.revision,
+            **scratch(trajectory, splits, fitted.atoms, chosen.atoms),
         )
 
     def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:

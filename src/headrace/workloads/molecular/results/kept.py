@@ -29,6 +29,11 @@ def keyed_by_frame(batch: Batch, values: Array) -> tuple[Array, Array]:
     return np.arange(frames.start, frames.stop), values.reshape(len(values), 1, -1)
 
 
+def kept_bytes(frame_bytes: int, frames: int) -> int:
+    """Of so many frames from `keyed_by_frame`, with their keys."""
+    return frames * (frame_bytes + 8)
+
+
 def blocks_of_frames(kept: Partial, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[slice, NDArray[Any]]]:
     """Stretches of frames in order, each with its values as (frames, values)."""
     values = kept[1]

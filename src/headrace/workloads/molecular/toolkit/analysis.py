@@ -60,10 +60,15 @@ class TrajectoryWorkload(Workload):
         trajectory = Trajectory.open(source, self.variable, slice(self.start, self.stop, self.step))
         return trajectory, Topology(trajectory, self.topology)
 
+    @property
+    def _is_users(self) -> bool:
+        return not type(self).__module__.startswith("headrace.workloads.")
+
     def rests_on(self, plan: Plan, region: Mapping[str, slice]) -> Mapping[str, Any]:
         """Of the boxes, a part uses only those of its own frames."""
-        is_users = not type(self).__module__.startswith("headrace.workloads.")
-        if is_users and not isinstance(plan.context, Setting):  # Such a plan need not be over frames at all.
+        if self._is_users and not isinstance(
+            plan.context, Setting
+        ):  # Such a plan need not be over frames at all.
             return super().rests_on(plan, region)
         frames, context = region["frame"], plan.context
         if isinstance(context, Setting):  # Its space follows all frames, but changes no answer.
@@ -85,9 +90,7 @@ class TrajectoryAnalysis(TrajectoryWorkload):
         self, trajectory: Trajectory, *groups: Indices, splits: Splits | None = None
     ) -> dict[str, Input]:
         """For a plan over these groups of atoms. Files are then decoded, and made whole, only as far as they need."""
-        mends_or_watches = splits is not None and bool(splits.mender or splits.constants)
-        is_users_subclass = not type(self).__module__.startswith("headrace.workloads.")
-        if mends_or_watches or is_users_subclass:  # Both may look at other atoms.
+        if self._is_users or (splits and splits.looks_at_other_atoms):  # A subclass may look at others too.
             return {"positions": trajectory.input}
         return {"positions": replace(trajectory.input, used={"atom": np.concatenate(groups)})}
 

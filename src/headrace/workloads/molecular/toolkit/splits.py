@@ -54,6 +54,11 @@ class Splits:
     """The pairs to watch, and the inverse of each frame's box."""
 
     @property
+    def looks_at_other_atoms(self) -> bool:
+        """Mending and watching both do, so the frames must be decoded to their ends."""
+        return bool(self.mender or self.constants)
+
+    @property
     def scratch_bytes(self) -> int:
         """The temporaries of a batch that do not grow with it. Mending also takes a copy of the batch."""
         if self.mender:

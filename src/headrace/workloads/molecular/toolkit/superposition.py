@@ -26,10 +26,6 @@ class Group(NamedTuple):
     reference: Floats
     """(atoms, 3), in the store's unit."""
 
-    @classmethod
-    def unweighted(cls, atoms: Indices, reference: Floats) -> "Group":
-        return cls(atoms, np.full(len(atoms), 1 / len(atoms)), reference)
-
     @property
     def centre(self) -> Floats:
         return self.weights @ self.reference

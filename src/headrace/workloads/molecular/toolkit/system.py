@@ -44,11 +44,20 @@ _NARROWEST_BOX_ANGSTROMS = 2.0  # Some programs write a cube of 1 Å where there
 class Fit:
     """How frames are laid on a reference. `System.fit` makes one, for `System.plan`."""
 
-    reference: Floats
-    """The reference's positions of the measured atoms, in Å, with the centre of the fitted atoms at the origin."""
+    fitted: Group
+    measured: Group
     superposition: Superposition
     constants: Mapping[str, NDArray[Any]]
     splits: Splits
+    attrs: Mapping[str, Any]
+    """What a result must say of its weights."""
+    revision: int
+    """2 where version 0.1.0 would have fitted otherwise. See `Plan.revision`."""
+
+    @property
+    def reference(self) -> Floats:
+        """The reference's positions of the measured atoms, in Å, with the centre of the fitted atoms at the origin."""
+        return (self.measured.reference - self.fitted.centre) * self.superposition.angstroms
 
 
 class System:
@@ -176,11 +185,11 @@ class System:
     def fit_of(self, chosen: list[Chosen], reference: int | Path, weights: Weights = "none") -> Fit:
         """As `fit`, for the atoms to superpose and then perhaps those to measure."""
         weighting = Weighting(self.topology, np.concatenate([each.atoms for each in chosen]), weights)
-        places, splits, _ = find_reference(self.topology, reference, chosen)
+        places, splits, corrected = find_reference(self.topology, reference, chosen)
         fitted, measured = (Group(chosen[i].atoms, weighting.of(chosen[i].atoms), places[i]) for i in (0, -1))
-        angstroms = self.trajectory.angstroms
-        superposition, constants = Superposition.prepare(fitted, measured, angstroms)
-        return Fit((measured.reference - fitted.centre) * angstroms, superposition, constants, splits)
+        superposition, constants = Superposition.prepare(fitted, measured, self.trajectory.angstroms)
+        revision = 2 if splits.mender or corrected or weighting.corrected else 1
+        return Fit(fitted, measured, superposition, constants, splits, weighting.attrs, revision)
 
     def plan(
         self,
@@ -225,7 +234,7 @@ class System:
                 )
             splits = find_splits(self.topology, whole)
         positions = trajectory.input
-        if atoms is not None and not splits.mender and not splits.constants:  # Both look at other atoms.
+        if atoms is not None and not splits.looks_at_other_atoms:
             positions = replace(positions, used={"atom": atoms})
         given: dict[str, Any] = {"compute_scratch": _USUAL_SCRATCH}
         if frame_scratch_bytes is not None:
