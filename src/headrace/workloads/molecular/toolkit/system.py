@@ -144,7 +144,7 @@ class System:
         frame = self.frame(self.frames[0])
         near = frame.neighbours(_LONGEST_BOND_TO_HYDROGEN_ANGSTROMS, hydrogens, heavy_atoms)
         pairs = np.column_stack([hydrogens[near.first], heavy_atoms[near.second]])
-        pairs = pairs[np.argsort(frame.distances(*pairs.T, near.frames), kind="stable")]
+        pairs = pairs[np.argsort(frame.distances(pairs[:, 0], pairs[:, 1], near.frames), kind="stable")]
         return np.asarray(pairs[np.unique(pairs[:, 0], return_index=True)[1]])
 
     def frame(self, number: int = 0) -> Frames:
