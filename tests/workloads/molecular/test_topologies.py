@@ -120,3 +120,8 @@ def test_limits_in_another_programs_convention_warn(tmp_path):
     warnings = warnings_of(run(["hbonds", "contacts", "sasa", "cluster"], store, tmp_path, **limits))
     for advice in ("give 3.5", "give 4.5", "give 1.4", "nearly any angle", "a cluster of its own"):
         assert advice in warnings
+
+
+def test_a_ligand_without_hydrogens_beside_a_protein_with_them_is_named(data, tmp_path):
+    result = run("hbonds", data / "1hvr.pdb", tmp_path, select_b="resname XK2", guess_bonds=True)
+    assert "XK2 have no hydrogens" in warnings_of(result)

@@ -192,6 +192,7 @@ def _donor_of_each_hydrogen(
     if len(loose) and guess_bonds:
         bonds = np.concatenate([bonds, system.guess_bonds(loose, around[~np.isin(elements, ["H", VIRTUAL])])])
         loose = loose[~np.isin(loose, bonds)]
+        _warn_of_bare_residues(system, donors[~nearby.in_polymer(donors)], hydrogens)
     if len(loose):
         remedy = ". It lies near no heavy atom" if guess_bonds else ""
         other_remedy = "" if guess_bonds else ", or tell them by distance with guess_bonds=true"
@@ -205,6 +206,17 @@ def _donor_of_each_hydrogen(
     donor_of = np.full(system.trajectory.atom_count, NONE, np.int32)
     donor_of[polar_bonds[:, 1]] = polar_bonds[:, 0]
     return donor_of
+
+
+def _warn_of_bare_residues(system: System, donors: Indices, hydrogens: Indices) -> None:
+    """A PDB file often has hydrogens on its protein alone."""
+    residues = system.topology.per_atom("resindices")
+    bare = donors[:0] if residues is None else donors[~np.isin(residues[donors], residues[hydrogens])]
+    if len(bare):
+        names = ", ".join(np.unique(system.topology.labels.resnames[bare])[:6])
+        system.trajectory.source.warn(
+            f"hbonds: residues named {names} have no hydrogens, so they can only accept."
+        )
 
 
 def _load(chemistry: Chemistry, donors: Indices, acceptors: Indices, distance: float) -> Load:
