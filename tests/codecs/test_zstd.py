@@ -1,5 +1,7 @@
 """The GPU's zstd decoder against libzstd. Without a GPU, the same kernels run on the host under sanitizers."""
 
+import functools
+
 import numpy as np
 import pytest
 import zstandard
@@ -8,12 +10,16 @@ from headrace import pieces
 from headrace.codecs import zstd
 from headrace.storage.native.frames import is_plain_zstd
 from headrace.units import KiB, MiB
-from support.zstd import CONTENTS, damaged_frames, host_build, on_gpu, sound_frames
+from support import decoders
+from support.decoders import CONTENTS, damaged_streams, host_build, sound_streams, wrong_streams
+
+on_gpu = functools.partial(decoders.on_gpu, zstd.ZstdOnDevice())
 
 
 @pytest.fixture(scope="module")
 def on_host(tmp_path_factory):
-    return host_build(tmp_path_factory.mktemp("zstd"), threads=64)
+    folder, macros = tmp_path_factory.mktemp("zstd"), zstd.MACROS | {"THREADS": 64}
+    return host_build(folder, zstd.CUDA, macros, lambda size: zstd.scratch_layout(np.array([size])))
 
 
 @pytest.fixture(
@@ -23,10 +29,20 @@ def decode(request):
     return on_gpu if request.param == "gpu" else request.getfixturevalue("on_host")
 
 
-def wrong_frames(decode, pairs):
-    frames, contents = zip(*pairs, strict=True)
-    found = decode(frames, [len(content) for content in contents])
-    return [number for number, content in enumerate(contents) if found[number] != content]
+def compressed(random, content):
+    """At any level, in one piece or flushed now and then, with or without its size in the header."""
+    level = int(random.choice([-5, 1, 3, 3, 7, 13, 19 if len(content) < 300_000 else 9]))
+    changes = {"min_match": 3} if level > 9 else {"window_log": 12} if random.random() < 0.1 else {}
+    parameters = zstandard.ZstdCompressionParameters.from_level(level, source_size=len(content), **changes)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters)
+    if random.random() < 0.6:
+        return compressor.compress(content)
+    stream, step = compressor.compressobj(), int(random.integers(4096, 60_000))
+    blocks = [
+        stream.compress(content[start : start + step]) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        for start in range(0, len(content), step)
+    ]
+    return b"".join(blocks) + stream.flush()
 
 
 def by_libzstd(frame, size):
@@ -38,7 +54,7 @@ def by_libzstd(frame, size):
 
 def test_any_frame_decodes_to_what_was_compressed(decode):
     count, most_bytes = (300, MiB) if decode is on_gpu else (150, 400 * KiB)
-    assert wrong_frames(decode, sound_frames(count, most_bytes, seed=1)) == []
+    assert wrong_streams(decode, sound_streams(compressed, count, most_bytes, seed=1)) == []
 
 
 @pytest.mark.gpu
@@ -47,7 +63,7 @@ def test_a_match_reaches_far_back_in_a_large_frame():
     parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=27, enable_ldm=True)
     frame = zstandard.ZstdCompressor(compression_params=parameters).compress(content)
     assert len(frame) < 101 * MiB
-    assert wrong_frames(on_gpu, [(frame, content)]) == []
+    assert wrong_streams(on_gpu, [(frame, content)]) == []
 
 
 def test_the_most_sequences_that_a_frame_can_hold_fit_the_scratch(decode):
@@ -60,11 +76,11 @@ def test_the_most_sequences_that_a_frame_can_hold_fit_the_scratch(decode):
     )
     content = zstandard.ZstdDecompressor().decompress(frame, MiB)
     assert len(content) == 8 + 9 * 43_690
-    assert wrong_frames(decode, [(frame, content)]) == []
+    assert wrong_streams(decode, [(frame, content)]) == []
 
 
 def test_a_damaged_frame_is_refused_or_decodes_as_libzstd_has_it(decode):
-    frames, sizes = zip(*damaged_frames(3000, 6 * KiB, seed=2), strict=True)
+    frames, sizes = zip(*damaged_streams(compressed, 3000, 6 * KiB, seed=2), strict=True)
     found = decode(frames, sizes)
     # The gate holds a frame to its header's size and window, which the kernels do not look at.
     admitted = [

@@ -11,7 +11,7 @@
 #define __global__
 #define __noinline__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct Index { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -19,6 +19,12 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
+inline unsigned __brev(unsigned value) {
+    unsigned reversed = 0;
+    for (int bit = 0; bit < 32; bit++) reversed |= (value >> bit & 1) << (31 - bit);
+    return reversed;
+}
+inline unsigned __byte_perm(unsigned value, unsigned, unsigned) { return __builtin_bswap32(value); }  // For 0x0123.
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return ((unsigned long long)high << 32 | low) >> shift % 32;
@@ -26,15 +32,17 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
     return ((unsigned long long)high << 32 | low) << shift % 32 >> 32;
 }
-template <typename T> T atomicAdd(T* place, T value) { return (*place += value) - value; }
+template <typename T, typename V> T atomicAdd(T* place, V value) { return (*place += value) - value; }
 template <typename T> void atomicOr(T* place, T value) { *place |= value; }
+template <typename T> void atomicXor(T* place, T value) { *place ^= value; }
+template <typename T> void atomicMin(T* place, T value) { *place = value < *place ? value : *place; }
 
 namespace host {
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 32 << 10;
 static ucontext_t scheduler, threads[MOST_THREADS];
 static std::vector<char> stacks((size_t)MOST_THREADS * STACK_BYTES);
 static bool is_finished[MOST_THREADS];
-static unsigned exchanged[MOST_THREADS];
+static unsigned exchanged[2][MOST_THREADS], turns[MOST_THREADS];
 static std::function<void()> kernel;
 
 inline void run_thread() {
@@ -48,7 +56,7 @@ inline void run_block() {
         threads[i].uc_stack = {&stacks[(size_t)i * STACK_BYTES], 0, STACK_BYTES};
         threads[i].uc_link = &scheduler;
         makecontext(&threads[i], run_thread, 0);
-        is_finished[i] = false;
+        is_finished[i] = false, turns[i] = 0;
     }
     // The last thread goes first, so that none can rely on an earlier one having run.
     for (bool any = true; any;) {
@@ -64,19 +72,30 @@ inline void run_block() {
 
 inline void __syncthreads() { swapcontext(&host::threads[threadIdx.x], &host::scheduler); }
 
-inline unsigned __shfl_xor_sync(unsigned, unsigned value, int step) {
-    host::exchanged[threadIdx.x] = value;
+// Every thread's value. Exchanges take turns at two tables, so one barrier serves.
+inline const unsigned* exchange(unsigned value) {
+    unsigned* values = host::exchanged[host::turns[threadIdx.x]++ % 2];
+    values[threadIdx.x] = value;
     __syncthreads();
-    value = host::exchanged[threadIdx.x ^ step];
-    __syncthreads();
-    return value;
+    return values;
+}
+
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return exchange(value)[threadIdx.x / 32 * 32 + (lane & 31)]; }
+inline unsigned __shfl_xor_sync(unsigned all, unsigned value, int step) { return __shfl_sync(all, value, threadIdx.x ^ step); }
+inline unsigned __shfl_up_sync(unsigned all, unsigned value, int step) {
+    return __shfl_sync(all, value, threadIdx.x - (threadIdx.x % 32 >= step ? step : 0));
+}
+
+inline unsigned __ballot_sync(unsigned, bool is_set) {
+    const unsigned* values = exchange(is_set) + threadIdx.x / 32 * 32;
+    unsigned ballot = 0;
+    for (int lane = 0; lane < 32; lane++) ballot |= values[lane] << lane;
+    return ballot;
 }
 
 inline bool __syncthreads_or(unsigned value) {
-    host::exchanged[threadIdx.x] = value;
-    __syncthreads();
-    for (unsigned i = 0; i < blockDim.x; i++) value |= host::exchanged[i];
-    __syncthreads();
+    const unsigned* values = exchange(value);
+    for (unsigned i = 0; i < blockDim.x; i++) value |= values[i];
     return value;
 }
 

@@ -1,4 +1,4 @@
-"""Deflate, as zlib and gzip wrap it: libdeflate decodes it on the host, and nvCOMP on a GPU."""
+"""Deflate, as zlib and gzip wrap it: libdeflate decodes it on the host, and the kernels of `deflate.cu` on a GPU."""
 
 import zlib
 from contextlib import suppress
@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from headrace import pieces
-from headrace.codecs.interface import Buffer, Damage, DevicePieces
-from headrace.codecs.nvcomp import NvcompDecoder
+from headrace.codecs.interface import Buffer, Damage, DeviceDecoder, DevicePieces
 from headrace.codecs.streams import StreamCodec
-from headrace.kernels import CudaSource
+from headrace.kernels import CudaSource, is_compiled
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 CHECKSUM_BYTES = 4
 MOST_EXPANSION = 1032
 """Two bits can stand for 258 bytes."""
-_THREADS = 512
+MACROS = {"THREADS": 256, "STRETCH_WORDS": 9, "TILE_BYTES": 12288, "LITERAL_TABLE_BITS": 11}
+_CHECKING_THREADS = 512
 
 
 class DeflateCodec(StreamCodec):
@@ -66,22 +66,22 @@ class Zlib(DeflateCodec):
         return pieces.ZLIB
 
 
-class DeflateOnDevice(NvcompDecoder):
-    """A piece is a raw stream and then the checksum of its decoded bytes, which nvCOMP does not look at."""
+class DeflateOnDevice(DeviceDecoder):
+    """A piece is a raw stream and then the checksum of its decoded bytes."""
 
-    family = "Deflate"
-    source_alignment = 4
-    pieces_per_core = 20
+    pieces_per_core = 1
     checking_kernel: ClassVar[str]
+
+    def is_compiled(self) -> bool:
+        return is_compiled(CUDA, MACROS)
 
     def on_gpu(self, pieces: DevicePieces) -> tuple[Any, Any]:
         import cupy
 
-        sources, source_bytes, targets, target_bytes = pieces.addresses()
-        checksums = cupy.empty(len(pieces), np.uint32)
-        CUDA.launch("align_streams", len(pieces), _THREADS, (sources, source_bytes, checksums))
-        statuses, sizes = super().on_gpu(pieces)
-        CUDA.launch(self.checking_kernel, len(pieces), _THREADS, (targets, target_bytes, checksums, statuses))
+        count, table = len(pieces), pieces.addresses()
+        statuses, sizes = cupy.empty(count, np.int32), cupy.empty(count, np.int64)
+        CUDA.launch("inflate", count, MACROS["THREADS"], (*table, statuses, sizes), **MACROS)
+        CUDA.launch(self.checking_kernel, count, _CHECKING_THREADS, (*table, statuses), **MACROS)
         return statuses, sizes
 
     def reference(self, source: bytes, target_bytes: int) -> Buffer:

@@ -1,4 +1,4 @@
-"""Zstd frames of every make, and the GPU's kernels run on them: on a GPU, or compiled for the host."""
+"""Compressed streams of many contents, and a decoder's kernels run on them: on a GPU, or compiled for the host."""
 
 import shutil
 import subprocess
@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zstandard
 
-from headrace.codecs import zstd
 from headrace.codecs.interface import DevicePieces
 
 
@@ -52,24 +50,8 @@ CONTENTS = {
 }
 
 
-def compressed(random, content):
-    """At any level, in one piece or flushed now and then, with or without its size in the header."""
-    level = int(random.choice([-5, 1, 3, 3, 7, 13, 19 if len(content) < 300_000 else 9]))
-    changes = {"min_match": 3} if level > 9 else {"window_log": 12} if random.random() < 0.1 else {}
-    parameters = zstandard.ZstdCompressionParameters.from_level(level, source_size=len(content), **changes)
-    compressor = zstandard.ZstdCompressor(compression_params=parameters)
-    if random.random() < 0.6:
-        return compressor.compress(content)
-    stream, step = compressor.compressobj(), int(random.integers(4096, 60_000))
-    blocks = [
-        stream.compress(content[start : start + step]) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
-        for start in range(0, len(content), step)
-    ]
-    return b"".join(blocks) + stream.flush()
-
-
-def sound_frames(count, most_bytes, seed):
-    """Pairs of a frame and its content."""
+def sound_streams(compressed, count, most_bytes, seed):
+    """Pairs of a stream and its content."""
     random, kinds, pairs = np.random.default_rng(seed), list(CONTENTS.values()), []
     for number in range(count):
         size = int(most_bytes ** (random.random() ** 0.3))
@@ -78,27 +60,31 @@ def sound_frames(count, most_bytes, seed):
     return pairs
 
 
-def damaged_frames(count, most_bytes, seed):
-    """Pairs of a frame and the size that it should have. Most of the damage is near the headers and tables."""
-    random, sound, pairs = np.random.default_rng(seed), sound_frames(count // 20, most_bytes, seed), []
+def damaged_streams(compressed, count, most_bytes, seed):
+    """Pairs of a stream and the size that it should have. Most of the damage is near the headers and tables."""
+    random, sound, pairs = (
+        np.random.default_rng(seed),
+        sound_streams(compressed, count // 20, most_bytes, seed),
+        [],
+    )
     for number in range(count):
-        frame, content = sound[number % len(sound)]
-        frame = bytearray(frame)
+        stream, content = sound[number % len(sound)]
+        stream = bytearray(stream)
         for _ in range(random.integers(1, 3)):
             place = (
-                int(len(frame) ** random.random()) if random.random() < 0.6 else random.integers(len(frame))
+                int(len(stream) ** random.random()) if random.random() < 0.6 else random.integers(len(stream))
             )
-            frame[min(place, len(frame) - 1)] ^= 1 << int(random.integers(8))
-        pairs.append((bytes(frame), len(content)))
+            stream[min(place, len(stream) - 1)] ^= 1 << int(random.integers(8))
+        pairs.append((bytes(stream), len(content)))
     return pairs
 
 
-def on_gpu(frames, sizes):
-    """What each frame decodes to, or None where the kernels refuse it. The bytes between targets are checked."""
+def on_gpu(decoder, streams, sizes):
+    """What each stream decodes to, or None where the kernels refuse it. The bytes between targets are checked."""
     import cupy
 
-    source_bytes, target_bytes = np.array([len(frame) for frame in frames]), np.array(sizes)
-    packed = cupy.asarray(np.frombuffer(b"".join(frames), np.uint8))
+    source_bytes, target_bytes = np.array([len(stream) for stream in streams]), np.array(sizes)
+    packed = cupy.asarray(np.frombuffer(b"".join(streams), np.uint8))
     ends = (target_bytes + 1).cumsum() - 1
     decoded, starts = cupy.full(int(ends[-1]) + 1, 0xA5, np.uint8), ends - target_bytes
     sources = packed.data.ptr + source_bytes.cumsum() - source_bytes
@@ -109,28 +95,29 @@ def on_gpu(frames, sizes):
         kept.append(cupy.full(size, 0xA5, np.uint8))
         return kept[-1]
 
-    statuses, found = zstd.ZstdOnDevice().on_gpu(
-        DevicePieces(table, source_bytes, target_bytes, scratch, None)
-    )
+    statuses, found = decoder.on_gpu(DevicePieces(table, source_bytes, target_bytes, scratch, None))
     is_sound, decoded = (statuses.get() == 0) & (found.get() == target_bytes), decoded.get()
     assert (decoded[ends] == 0xA5).all()
     return [decoded[a:b].tobytes() if ok else None for a, b, ok in zip(starts, ends, is_sound, strict=True)]
 
 
-def host_build(folder, threads):
-    """A function like `on_gpu`, which fails if the kernels read or write out of bounds."""
+def host_build(folder, source, macros, layout=lambda size: ()):
+    """A function like `on_gpu`, which fails if the kernels read or write out of bounds.
+
+    `layout` gives the further numbers that the program takes for a target of some size.
+    """
     if not shutil.which("g++"):
         pytest.skip("needs g++")
-    here, program = Path(__file__).parent, folder / "zstd"
-    (folder / "zstd.cu").write_text(zstd.CUDA.text(**zstd.MACROS | {"THREADS": threads}))
+    here, program = Path(__file__).parent, folder / source.path.stem
+    (folder / source.path.name).write_text(source.text(**macros))
     checks = "-fsanitize=address,bounds,alignment,shift-exponent,integer-divide-by-zero"
     options = ["-std=c++17", "-O1", "-g", "-w", checks, "-fno-sanitize-recover=all", f"-I{folder}"]
-    subprocess.run(["g++", *options, here / "zstd_on_host.cpp", "-o", program], check=True)
+    subprocess.run(["g++", *options, here / f"{program.name}_on_host.cpp", "-o", program], check=True)
 
-    def decode(frames, sizes):
+    def decode(streams, sizes):
         requests = [
-            np.array([len(frame), size, *zstd.scratch_layout(np.array([size]))], np.int64).tobytes() + frame
-            for frame, size in zip(frames, sizes, strict=True)
+            np.array([len(stream), size, *layout(size)], np.int64).tobytes() + stream
+            for stream, size in zip(streams, sizes, strict=True)
         ]
         quiet = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
         done = subprocess.run(
@@ -145,3 +132,9 @@ def host_build(folder, threads):
         return found
 
     return decode
+
+
+def wrong_streams(decode, pairs):
+    streams, contents = zip(*pairs, strict=True)
+    found = decode(streams, [len(content) for content in contents])
+    return [number for number, content in enumerate(contents) if found[number] != content]
