@@ -9,7 +9,7 @@ from headrace.engine.resume.folder import CARD, read_json
 from headrace.errors import InputError, choices
 from headrace.exporters.geotiff import write_geotiff
 from headrace.exporters.netcdf import write_netcdf
-from headrace.formats.places.map_grid import data_variables, map_dims
+from headrace.formats.places.map_grid import data_variables, is_map
 from headrace.job import bucket_output
 from headrace.sources.opening import open_source
 from headrace.storage.writing.durable import replacing, writing
@@ -121,7 +121,7 @@ def _arrays(place: str, names: Sequence[str], path: Path, progress: Progress) ->
         order = _planned_order(Path(source.location))
         variables.sort(key=lambda each: order.index(each.name) if each.name in order else len(order))
         if write is write_geotiff:
-            variables = [each for each in variables if map_dims(each, source.coordinates(each))] or variables
+            variables = [each for each in variables if is_map(source, each)] or variables
     if not variables or any(each.dtype.kind not in "biuf" for each in variables):
         raise InputError(
             f"Choose arrays of real numbers to export. `headrace inspect {source.location}` lists them."

@@ -10,8 +10,9 @@ import numpy as np
 
 from headrace.errors import InputError, StorageError, require
 from headrace.exporters.blocks import Advance, read_blocks
+from headrace.formats.places.crs import crs_name
 from headrace.formats.places.labels import layer_names
-from headrace.formats.places.map_grid import EVEN_PIXELS, MapAxis, MapGrid, crs_name, find_grid
+from headrace.formats.places.map_grid import EVEN_PIXELS, MapAxis, MapGrid, find_grid
 from headrace.source import Source, Variable
 from headrace.units import MiB
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.places.map_grid import AXIS_NAMES
+from headrace.formats.places.axes import AXIS_NAMES
 from headrace.report.blocks import Panel, packed
 from headrace.report.folder import Json
 from headrace.report.map_facts import Census, histogram, map_facts

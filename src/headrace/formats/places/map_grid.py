@@ -1,32 +1,26 @@
-"""Which dimensions of a variable are a map, where its pixels lie, and in which CRS."""
+"""Where the edges of a map's pixels lie."""
 
-import functools
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import InputError, require
+from headrace.errors import InputError
+from headrace.formats.places.axes import (
+    axis_dims,
+    curved_degrees,
+    geotransform,
+    grid_mapping,
+    map_crs,
+    unit_in_crs,
+    unpacked,
+)
 from headrace.source import Coordinate, Source, Variable
 from headrace.storage.zarr import cf
 
-AXIS_NAMES = {
-    "Y": ("y", "lat", "lats", "latitude", "rlat", "northing", "row", "rows"),
-    "X": ("x", "lon", "lons", "long", "longitude", "rlon", "easting", "col", "column", "columns"),
-}
 EVEN_PIXELS = 0.01
 """An axis whose pixels lie within this share of a pixel of even steps is even, as float32 coordinates are."""
-WGS84 = "EPSG:4326"
-
-_STANDARD_NAMES = {
-    "Y": ("latitude", "grid_latitude", "projection_y_coordinate"),
-    "X": ("longitude", "grid_longitude", "projection_x_coordinate"),
-}
-_DEGREES_NORTH = re.compile(r"degrees?_?n(orth)?", re.IGNORECASE)
-_KILOMETRES = re.compile(r"km|kilomet(er|re)s?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,18 +89,8 @@ class MapGrid:
         return self.crs
 
 
-def map_dims(variable: Variable, coordinates: Mapping[str, Coordinate]) -> tuple[str, str] | None:
-    """The dimensions of the rows and the columns, where their attributes or their names show them."""
-    attrs = {dim: coordinates[dim].attrs for dim in variable.dims if dim in coordinates}
-    found = []
-    for axis, names in AXIS_NAMES.items():
-        marked = [
-            dim
-            for dim, marks in attrs.items()
-            if marks.get("axis") == axis or marks.get("standard_name") in _STANDARD_NAMES[axis]
-        ]
-        found += (marked or [dim for dim in variable.dims if dim.lower() in names])[-1:]
-    return (found[0], found[1]) if len(set(found)) == 2 else None
+def is_map(source: Source, variable: Variable) -> bool:
+    return axis_dims(variable.dims, source.coordinates(variable)) is not None
 
 
 def data_variables(source: Source) -> list[Variable]:
@@ -120,104 +104,31 @@ def data_variables(source: Source) -> list[Variable]:
 def find_grid(source: Source, variable: Variable) -> MapGrid:
     """InputError if the variable is no map, or if nothing says where its pixels lie."""
     coordinates = source.coordinates(variable)
-    dims = map_dims(variable, coordinates)
+    dims = axis_dims(variable.dims, coordinates)
     if dims is None or 0 in variable.shape:
         raise InputError(
             f"{variable.name!r} is not a map: it has the dimensions {variable.sizes}. "
             "Choose a variable with y and x, or with latitude and longitude."
         )
-    mapping = grid_mapping(coordinates)
-    crs = _crs(variable.name, mapping) if mapping else None
-    if crs is None and _is_latitude(dims[0], coordinates):
-        crs = _crs(variable.name, {"crs_wkt": WGS84})
-    is_in_metres = crs is not None and crs.axis_info[0].unit_name == "metre"
+    crs = map_crs(dims, coordinates, repr(variable.name))
+    if crs is None and curved_degrees(coordinates):
+        raise InputError(
+            f"{variable.name!r} has no CRS, and only 2-D latitudes and longitudes say where its pixels lie. "
+            "Put it on a regular grid first, for example with cdo remap. A .nc export keeps it as it is."
+        )
     axes = []
-    for dim, stated in zip(dims, _stated_steps(mapping), strict=True):
-        edges = _edges(source, variable, dim, coordinates.get(dim), stated)
-        if (
-            is_in_metres
-            and dim in coordinates
-            and _KILOMETRES.fullmatch(str(coordinates[dim].attrs.get("units")))
-        ):
-            edges = edges * 1000
-        axes.append(MapAxis(dim, edges))
+    for dim, stated in zip(dims, _stated_steps(geotransform(grid_mapping(coordinates))), strict=True):
+        labels = coordinates.get(dim)
+        edges = _edges(source, variable, dim, labels, stated)
+        axes.append(MapAxis(dim, edges * unit_in_crs(labels, crs) if labels else edges))
     return MapGrid(variable.name, axes[0], axes[1], crs)
 
 
-def grid_mapping(coordinates: Mapping[str, Coordinate]) -> Mapping[str, Any]:
-    """The attributes of the CF grid mapping; none if there is none."""
-    keys = {"crs_wkt", "spatial_ref", "grid_mapping_name", "GeoTransform"}
-    return next(
-        (each.attrs for each in coordinates.values() if not each.dims and keys & each.attrs.keys()), {}
-    )
-
-
-def crs_name(crs: Any) -> str:
-    code = crs.to_epsg()
-    return f"{crs.name} (EPSG:{code})" if code else str(crs.name)
-
-
-def transform(from_crs: Any, to_crs: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    """Longitude or easting comes first in every CRS. What cannot be projected becomes infinite."""
-    if from_crs.equals(to_crs, ignore_axis_order=True):
-        return x, y
-    found: tuple[Any, Any] = transformer(from_crs, to_crs).transform(x, y)
-    return found
-
-
-@functools.lru_cache(8)
-def transformer(from_crs: Any, to_crs: Any) -> Any:
-    pyproj = require("pyproj", "geo")
-    try:
-        return pyproj.Transformer.from_crs(from_crs, to_crs, always_xy=True)
-    except pyproj.exceptions.ProjError:
-        raise InputError(
-            f"There is no way from the CRS {from_crs.name!r} to {to_crs.name!r}. "
-            "Give both files a CRS that lies on the Earth, such as one with an EPSG code."
-        ) from None
-
-
-def parse_crs(text: str | int, owner: str) -> Any:
-    pyproj = require("pyproj", "geo")
-    try:
-        return pyproj.CRS.from_user_input(text)
-    except pyproj.exceptions.CRSError:
-        raise InputError(
-            f"The CRS of {owner}, {str(text)[:80]!r}, cannot be read. Give a code such as EPSG:4326, or WKT."
-        ) from None
-
-
-def _crs(name: str, mapping: Mapping[str, Any]) -> Any:
-    text = mapping.get("crs_wkt") or mapping.get("spatial_ref")
-    if text or "grid_mapping_name" not in mapping:
-        return parse_crs(text, repr(name)) if text else None
-    pyproj = require("pyproj", "geo")
-    try:
-        return pyproj.CRS.from_cf(dict(mapping))
-    except (pyproj.exceptions.CRSError, KeyError) as error:
-        raise InputError(
-            f"The grid mapping of {name!r} cannot be read: {error}. Mend its attributes."
-        ) from None
-
-
-def _is_latitude(dim: str, coordinates: Mapping[str, Coordinate]) -> bool:
-    """Climate files name no CRS for plain latitudes and longitudes."""
-    if dim not in coordinates:
-        return False
-    attrs = coordinates[dim].attrs
-    return (
-        dim.lower().startswith("lat")
-        or attrs.get("standard_name") == "latitude"
-        or bool(_DEGREES_NORTH.fullmatch(str(attrs.get("units"))))
-    )
-
-
-def _stated_steps(mapping: Mapping[str, Any]) -> list[tuple[float, float] | None]:
-    """The first edge and the step along y and x, from GDAL's attribute, unless the map is rotated."""
-    numbers = re.findall(r"-?\d+\.?\d*(?:[eE][+-]?\d+)?", str(mapping.get("GeoTransform", "")))
-    if len(numbers) != 6:
+def _stated_steps(numbers: tuple[float, ...] | None) -> list[tuple[float, float] | None]:
+    """The first edge and the step along y and x, from GDAL's six numbers, unless the map is rotated."""
+    if numbers is None:
         return [None, None]
-    left, width, row_shift, top, column_shift, height = map(float, numbers)
+    left, width, row_shift, top, column_shift, height = numbers
     return [None, None] if row_shift or column_shift or not width * height else [(top, height), (left, width)]
 
 
@@ -236,8 +147,7 @@ def _edges(
                 "A rotated or curved grid must first be resampled, for example with gdalwarp."
             )
         return stated[0] + stated[1] * counted
-    attrs = labels.attrs
-    centres = labels.values.astype(np.float64) * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
+    centres = unpacked(labels)
     steps = np.diff(centres)
     if not np.isfinite(centres).all() or not ((steps > 0).all() or (steps < 0).all()):
         raise InputError(

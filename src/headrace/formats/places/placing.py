@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
-from headrace.formats.places.map_grid import MapGrid, crs_name, transform
+from headrace.formats.places.crs import crs_name, transform
+from headrace.formats.places.map_grid import MapGrid
 
 Floats = NDArray[np.float64]
 TURN_DEGREES = 360.0

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, choices, require
-from headrace.formats.places.map_grid import WGS84, MapGrid, parse_crs
+from headrace.formats.places.crs import WGS84, parse_crs
+from headrace.formats.places.map_grid import MapGrid
 from headrace.formats.places.placing import Floats, are_degrees, both_extents, check_degrees, pixels_at
 from headrace.formats.places.point_tables import MISSING, read_table, table_in_zip
 from headrace.formats.places.vectors import VECTOR_SUFFIXES, Features, Warn, read_features
@@ -65,7 +66,7 @@ def read_points(
         x = _numbers(path, x_name, features.columns[x_name], "EW")
         y = _numbers(path, y_name, features.columns[y_name], "NS")
         swap_advice = f"Rename the columns, or give -p x_column={y_name!r} -p y_column={x_name!r}."
-        own_crs = parse_crs(WGS84, str(path)) if crs is None else own_crs
+        own_crs = parse_crs(WGS84) if crs is None else own_crs
     is_placed = np.isfinite(x + y)
     if not is_placed.any():
         raise InputError(f"{path} holds no point with both coordinates. Check the file.")

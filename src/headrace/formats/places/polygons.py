@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, require
-from headrace.formats.places.map_grid import WGS84, MapGrid, parse_crs, transform, transformer
+from headrace.formats.places.crs import WGS84, has_degrees, parse_crs, transform, transformer
+from headrace.formats.places.map_grid import MapGrid
 from headrace.formats.places.placing import TURN_DEGREES, both_extents, check_degrees, pixels_at
 from headrace.formats.places.vectors import Warn, read_features
 
@@ -148,7 +149,7 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
     _check_crs(zones, grid, warn)
     is_projected_anew = zones.crs is not None and not zones.crs.equals(grid.crs, ignore_axis_order=True)
     parts, zone_of_part = shapely.get_parts(zones.shapes, return_index=True)
-    if is_projected_anew and not _is_plain_degrees(grid.crs):
+    if is_projected_anew and not has_degrees(grid.crs):
         parts, origins = _near(parts, zones.crs, grid)
         zone_of_part = zone_of_part[origins]
     rings, part_of_ring = shapely.get_rings(parts, return_index=True)
@@ -157,7 +158,7 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
     zone_of_ring = zone_of_part[part_of_ring]
     is_lost = ~np.isfinite(x + y)
     if not is_lost.any() and is_projected_anew and grid.is_geographic:
-        only_shifts = _is_plain_degrees(zones.crs) and _is_plain_degrees(grid.crs)
+        only_shifts = has_degrees(zones.crs) and has_degrees(grid.crs)
         x, is_lost = _unwrapped(x, vertices[:, 0] if only_shifts else None, ring_of_vertex)
     if is_lost.any():
         chosen = np.isin(np.arange(len(zones.ids)), zone_of_ring[ring_of_vertex[is_lost]])
@@ -179,11 +180,6 @@ def _check_crs(zones: Zones, grid: MapGrid, warn: Warn) -> None:
         raise InputError(f"{zones.path} has no CRS. {remedy} the CRS, as with -p crs=EPSG:4326.")
 
 
-def _is_plain_degrees(crs: Any) -> bool:
-    """Longitudes and latitudes, and not those about a rotated pole."""
-    return bool(crs.is_geographic and not crs.is_derived)
-
-
 def _near(parts: NDArray[Any], crs: Any, grid: MapGrid) -> tuple[NDArray[Any], NDArray[Any]]:
     """The polygons around a projected map, and where each came from.
 
@@ -191,8 +187,8 @@ def _near(parts: NDArray[Any], crs: Any, grid: MapGrid) -> tuple[NDArray[Any], N
     reason a polygon in degrees of a continent's size is cut to the map's surroundings, and gets more vertices.
     """
     shapely, around = require("shapely", "geo"), _surroundings(grid)
-    if not _is_plain_degrees(crs):
-        to_degrees = transformer(crs, parse_crs(WGS84, "the Earth")).transform
+    if not has_degrees(crs):
+        to_degrees = transformer(crs, parse_crs(WGS84)).transform
         bounds = shapely.bounds(shapely.transform(parts, to_degrees, interleaved=False))
         # Bounds say nothing of a polygon that may cross 180° or hold a pole.
         is_unknown = ~np.isfinite(bounds).all(axis=1) | (bounds[:, 2] > bounds[:, 0] + TURN_DEGREES / 2)
@@ -208,7 +204,7 @@ def _near(parts: NDArray[Any], crs: Any, grid: MapGrid) -> tuple[NDArray[Any], N
 
 def _surroundings(grid: MapGrid) -> Any:
     """A box in degrees around a projected map, and its copies a turn to the east and west."""
-    shapely, degrees = require("shapely", "geo"), parse_crs(WGS84, "the Earth")
+    shapely, degrees = require("shapely", "geo"), parse_crs(WGS84)
     (left, right), (bottom, top) = grid.x.span, grid.y.span
     west, south, east, north = transformer(grid.crs, degrees).transform_bounds(left, bottom, right, top, 100)
     east += TURN_DEGREES if east < west else 0

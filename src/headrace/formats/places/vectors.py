@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, choices, require
-from headrace.formats.places.map_grid import parse_crs
+from headrace.formats.places.crs import parse_crs
 
 VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".kmz", ".gml", ".gpx", ".gdb")
 MOST_FEATURES = 20_000_000

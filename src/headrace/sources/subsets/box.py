@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
-from headrace.sources.subsets.plane import Floats, Plane, transformer
+from headrace.formats.places.axes import Floats, Plane
+from headrace.formats.places.crs import transformer
 
 Positions = range | NDArray[np.int64]
 Box = Sequence[float]

@@ -8,9 +8,9 @@ import numpy as np
 
 from headrace.formats.date_range import DateRange
 from headrace.formats.dates import Dates, date_coordinate, has_dates, read_dates
+from headrace.formats.places.axes import Floats, Plane, curved_degrees, find_plane, geotransform, unpacked
 from headrace.source import Coordinate, Variable
 from headrace.sources.subsets.box import Box, Positions, touched, touched_on_curved_grid, without_jump
-from headrace.sources.subsets.plane import Floats, Plane, find_plane, geotransform, is_in_degrees, unpacked
 from headrace.storage.zarr import cf
 
 
@@ -37,17 +37,12 @@ class Cuts:
 
 def cuts_in_space(cuts: Cuts, variable: Variable, coordinates: Mapping[str, Coordinate], box: Box) -> bool:
     """Add what the box keeps of the variable's map. False if it has none."""
-    where, plane = variable.location, find_plane(variable.dims, coordinates)
-    degrees = [_curved(letter, coordinates) for letter in "yx"]
-    if (
-        (plane is None or plane.crs is None)
-        and degrees[0]
-        and degrees[1]
-        and degrees[0].dims == degrees[1].dims
-    ):
-        dims: tuple[str, ...] = degrees[0].dims
+    where = variable.location
+    plane, curved = find_plane(variable.dims, coordinates, where), curved_degrees(coordinates)
+    if curved and (plane is None or plane.crs is None):
+        dims: tuple[str, ...] = curved[0].dims
         kept: tuple[Positions, ...] = touched_on_curved_grid(
-            unpacked(degrees[0]), unpacked(degrees[1]), box, where
+            unpacked(curved[0]), unpacked(curved[1]), box, where
         )
     elif plane:
         dims, kept = plane.dims, touched(plane, box, where)
@@ -56,16 +51,6 @@ def cuts_in_space(cuts: Cuts, variable: Variable, coordinates: Mapping[str, Coor
         return False
     cuts.positions |= {(dim, variable.sizes[dim]): along for dim, along in zip(dims, kept, strict=True)}
     return True
-
-
-def _curved(letter: str, coordinates: Mapping[str, Coordinate]) -> Coordinate | None:
-    """Latitudes or longitudes in two dimensions."""
-    found = (
-        each
-        for name, each in coordinates.items()
-        if len(each.dims) == 2 and is_in_degrees(letter, name, each)
-    )
-    return next(found, None)
 
 
 def _note_place(cuts: Cuts, plane: Plane, kept: tuple[Positions, ...], x_axis: Coordinate) -> None:

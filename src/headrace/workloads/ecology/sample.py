@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from headrace.errors import InputError
 from headrace.formats.dates import time_dims
 from headrace.formats.places.labels import labels_along, layer_names
-from headrace.formats.places.map_grid import MapGrid, data_variables, find_grid, map_dims
+from headrace.formats.places.map_grid import MapGrid, data_variables, find_grid, is_map
 from headrace.formats.places.points import Points, locate, read_points
 from headrace.outputs import ByKey, Partial, Sum
 from headrace.source import Packing, Source, Variable
@@ -185,7 +185,7 @@ class Sample(Workload):
         if self.variables is not None:
             return [find_variable(source, name) for name in dict.fromkeys(self.variables)]
         arrays = [each for each in data_variables(source) if each.dtype.kind in "biuf"]
-        return [each for each in arrays if map_dims(each, source.coordinates(each))] or [source.variable()]
+        return [each for each in arrays if is_map(source, each)] or [source.variable()]
 
     def compute(self, batch: Batch) -> dict[str, Any]:
         """Each pair of a point and a date is a key that one batch gives, so merging only puts them in order."""

@@ -13,7 +13,7 @@ from pydantic import field_validator
 
 from headrace.errors import InputError
 from headrace.formats.places.labels import labels_along
-from headrace.formats.places.map_grid import MapGrid, find_grid, map_dims
+from headrace.formats.places.map_grid import MapGrid, find_grid, is_map
 from headrace.formats.places.polygons import explain_no_overlap, read_zones, rings_on
 from headrace.formats.places.vectors import VECTOR_SUFFIXES
 from headrace.kernels import CudaSource, c_type
@@ -136,10 +136,7 @@ class Zonal(MaskedWorkload):
         )
 
     def _plan_polygons(self, source: Source, path: Path) -> Plan:
-        def is_map(each: Variable) -> bool:
-            return map_dims(each, source.coordinates(each)) is not None
-
-        variable = pick(source, self.variable, is_map, besides=self.mask)
+        variable = pick(source, self.variable, lambda each: is_map(source, each), besides=self.mask)
         grid = find_grid(source, variable)
         zones = read_zones(path, **self.model_dump(include=set(_FOR_POLYGONS)), warn=source.warn)
         outlines = make_outlines(rings_on(zones, grid, source.warn), len(zones.ids), grid)

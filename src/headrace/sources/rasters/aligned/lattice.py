@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.errors import InputError
+from headrace.formats.places.axes import Floats, Plane, find_plane
+from headrace.formats.places.crs import has_degrees, parse_crs, transformer
 from headrace.formats.rasters.grids import GRID_MAPPING, GRID_TOLERANCE_PIXELS
 from headrace.formats.rasters.layers import RasterFile
 from headrace.source import Coordinate
 from headrace.sources.subsets.box import Box, touched
-from headrace.sources.subsets.plane import Floats, Plane, find_plane, has_degrees, parse_crs, transformer
 from headrace.storage.group import Group
 
 _MOST_EMPTINESS, _LARGE_PIXELS = 1000, 10**9
@@ -128,13 +129,18 @@ class Grid:
 def grid_of_file(file: RasterFile) -> Grid:
     placing = {"GeoTransform": file.grid_attrs.get("GeoTransform", "")}
     mapping = {GRID_MAPPING: Coordinate((), np.zeros(()), placing)}
-    return _regular(find_plane(list(file.plane), {**file.coordinates, **mapping}, file.crs), str(file.path))
+    where = str(file.path)
+    return _regular(find_plane(list(file.plane), {**file.coordinates, **mapping}, where, file.crs), where)
 
 
 def grid_of_source(source: Group) -> Grid:
     """That of the first variable that is a map."""
     variables = (source.variable(name) for name in source.names())
-    planes = (find_plane(each.dims, source.coordinates(each)) for each in variables if len(each.dims) > 1)
+    planes = (
+        find_plane(each.dims, source.coordinates(each), source.location)
+        for each in variables
+        if len(each.dims) > 1
+    )
     return _regular(next(filter(None, planes), None), source.location)
 
 

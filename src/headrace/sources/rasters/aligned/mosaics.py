@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.formats.places.axes import Floats
 from headrace.sources.rasters.aligned.lattice import Grid
 from headrace.sources.rasters.aligned.taps import reach, taps
 from headrace.sources.rasters.variables import StackOpener
-from headrace.sources.subsets.plane import Floats
 from headrace.storage.reader import ChunkFormat, Table
 
 SCENE, STEP, TOP, LEFT, BOTTOM, RIGHT = range(6)

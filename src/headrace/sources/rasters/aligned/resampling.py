@@ -11,11 +11,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from headrace.errors import require
+from headrace.formats.places.axes import Floats
 from headrace.kernels import CudaSource, c_type
 from headrace.sources.rasters.aligned.lattice import Grid
 from headrace.sources.rasters.aligned.mosaics import Recipe, Sheet
 from headrace.sources.rasters.aligned.taps import FIRST, NEAREST, WEIGHTS
-from headrace.sources.subsets.plane import Floats
 from headrace.storage.reader import Table
 from headrace.workload import Array
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.formats.places.crs import parse_crs
 from headrace.formats.rasters.grids import are_on_one_grid
 from headrace.formats.rasters.layers import Layer, RasterFile, files_of
 from headrace.formats.rasters.timeline import moment
 from headrace.sources.rasters.aligned.lattice import Grid, covering_grid, grid_of_file
 from headrace.sources.subsets.box import Box
-from headrace.sources.subsets.plane import parse_crs
 
 
 class Alignment:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from headrace.formats.places.axes import Floats
 from headrace.sources.rasters.aligned.lattice import Line
-from headrace.sources.subsets.plane import Floats
 
 NEAREST, FIRST, WEIGHTS = range(3)
 """The columns of a table: the pixel under the centre, the first that is weighted, and from there the weights."""

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, require
+from headrace.formats.places.axes import is_in_degrees, unpacked
 from headrace.formats.places.map_grid import MapAxis, MapGrid
 from headrace.source import Coordinate, Source, Variable
 
-LATITUDE_NAMES = ("lat", "lats", "latitude", "rlat", "nav_lat", "xlat")
-LATITUDE_UNITS = ("degrees_north", "degree_north", "degrees_n", "degree_n", "degreesn", "degreen")
+_OTHER_LATITUDE_NAMES = ("rlat", "nav_lat", "xlat")
 AREA_TOLERANCE = 0.01
 """Cells whose areas differ by less than this share count as equal."""
 _KNOT_METRES, _MOST_KNOTS = 25_000, 513
@@ -105,15 +105,12 @@ def _latitudes(coordinates: dict[str, Coordinate]) -> NDArray[Any] | None:
         if coordinate.values.dtype.kind not in "iuf" or not (is_axis or is_curved_grid):
             continue
         if _is_latitude(name, coordinate) or (geographic and name.lower() == "y"):
-            scale, offset = coordinate.attrs.get("scale_factor", 1), coordinate.attrs.get("add_offset", 0)
-            degrees = coordinate.values.astype(np.float64) * scale + offset
+            degrees = unpacked(coordinate)
             return np.asarray(degrees[np.abs(degrees) <= 90])
     return None
 
 
 def _is_latitude(name: str, coordinate: Coordinate) -> bool:
-    return (
-        name.lower() in LATITUDE_NAMES
-        or str(coordinate.attrs.get("units")).lower() in LATITUDE_UNITS
-        or coordinate.attrs.get("standard_name") in ("latitude", "grid_latitude")
-    )
+    """Also about a rotated pole, where cells shrink in the same way."""
+    is_rotated = coordinate.attrs.get("standard_name") == "grid_latitude"
+    return is_rotated or name.lower() in _OTHER_LATITUDE_NAMES or is_in_degrees("Y", name, coordinate)
