@@ -11,6 +11,7 @@ import pytest
 from headrace.formats.places.map_grid import MapAxis, MapGrid
 from headrace.formats.places.polygons import Rings
 from headrace.workloads.ecology import sample, zonal
+from headrace.workloads.ecology.places import tallies as zonal_tallies
 from headrace.workloads.ecology.places.areas import CellAreas
 from headrace.workloads.ecology.places.coverage import tally_spans
 from headrace.workloads.ecology.places.outlines import make_outlines
@@ -87,7 +88,7 @@ def test_sample_takes_each_points_pixel_from_variables_in_unlike_chunks(run, tmp
     np.testing.assert_array_equal(table["height"], heights[rows, columns].repeat(5))
 
 
-@pytest.mark.parametrize("source", [zonal.CUDA, zonal.SPANS_CUDA], ids=["zones", "spans"])
+@pytest.mark.parametrize("source", [zonal_tallies.CUDA, zonal_tallies.SPANS_CUDA], ids=["zones", "spans"])
 def test_the_kernels_compile_with_areas(source):
     assert "error" not in compile_cuda(source, BY_AREA=1, VALUE="double")
 
@@ -95,7 +96,7 @@ def test_the_kernels_compile_with_areas(source):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_the_span_kernel_gives_the_cpus_tallies_under_sanitizers(tmp_path):
-    (tmp_path / "span_tallies.cu").write_text(zonal.SPANS_CUDA.text(BY_AREA=1))
+    (tmp_path / "span_tallies.cu").write_text(zonal_tallies.SPANS_CUDA.text(BY_AREA=1))
     main, program = Path(ROOT, "tests/support/span_tallies_on_host.cpp"), tmp_path / "program"
     checks = ["-fsanitize=address,bounds", "-fno-sanitize-recover=all", "-fno-strict-aliasing"]
     subprocess.run(["g++", "-std=c++17", "-w", *checks, f"-I{tmp_path}", main, "-o", program], check=True)
@@ -103,7 +104,7 @@ def test_the_span_kernel_gives_the_cpus_tallies_under_sanitizers(tmp_path):
     region = slice(0, ROWS), slice(0, COLUMNS)
     ((spans, shares),) = make_outlines(box_rings(), len(BOXES), grid).spans(np.arange(3), *region)
     values, areas = noise((3, ROWS * COLUMNS), 0.2), np.outer(HEIGHTS, WIDTHS).ravel()
-    expected = np.tile(zonal.EMPTY_TALLY, (3, 3, 1))
+    expected = np.tile(zonal_tallies.EMPTY_TALLY, (3, 3, 1))
     tally_spans(values, areas, spans, shares, expected)
     given = [np.array([len(spans), 3, *values.shape]), values, areas, spans, shares]
     quiet = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
