@@ -11,7 +11,7 @@ from headrace.errors import InputError, choices
 from headrace.settings import Settings, validated
 from headrace.sources.objects import ObjectName, name_of_object
 from headrace.sources.opening import is_trajectory, open_source
-from headrace.sources.options import SourceOptions
+from headrace.sources.options import RasterOptions, SourceOptions
 from headrace.storage.group import Group
 from headrace.storage.home import working_folder
 from headrace.urls import Location, is_url
@@ -283,7 +283,8 @@ def _params_by_workload(
             addressed[key] |= value
         else:
             known = {name for cls in classes for name in cls.model_fields}
-            raise InputError(f"{', '.join(plain)} has no parameter {key!r}. {choices(key, known)}")
+            hint = f" For the source option, give -s {key}=..." if key in RasterOptions.model_fields else ""
+            raise InputError(f"{', '.join(plain)} has no parameter {key!r}. {choices(key, known)}{hint}")
     return [plain[cls.name] | addressed[cls.name] for cls in classes]
 
 

@@ -11,7 +11,7 @@ from headrace.engine.planning.inputs import Indexes, PlannedInput, plan_input
 from headrace.engine.sinks.base import Sides, Sink
 from headrace.engine.sinks.registry import sink_class
 from headrace.errors import InputError, users_code
-from headrace.outputs import Partial
+from headrace.outputs import Partial, Tiles
 from headrace.source import Source, Variable
 from headrace.workload import Array, Finished, Plan, Workload
 from headrace.workloads.models.setup import Setup, new_setup
@@ -208,7 +208,17 @@ def plan_passes(workloads: Sequence[Workload], source: Source) -> list[Pass]:
     passes: list[Pass] = []
     groups: dict[Hashable, list[Member]] = {}
     for workload in workloads:
-        *earlier, member = plan_members(workload.name, workload, source, final=True)
+        try:
+            *earlier, member = plan_members(workload.name, workload, source, final=True)
+        except InputError as error:
+            outputs = [
+                each for group in groups.values() for one in group for each in one.plan.outputs.values()
+            ]
+            if "-p variable=" not in str(error) or not any(isinstance(each, Tiles) for each in outputs):
+                raise
+            raise InputError(
+                f"{error} To let {workload.name} read the result before it, add --chain."
+            ) from None
         passes += [Pass((each,)) for each in earlier]
         axes = tuple(axis.key for axis in member.main.axes if axis.split is not None)
         groups.setdefault((member.main.variable.location, member.plan.split, axes), []).append(member)
