@@ -114,7 +114,8 @@ def _cells(path: Path, content: bytes, delimiter: str, titles: list[str]) -> lis
     cells = _parsed(content, delimiter, len(titles), quoted=True)
     if isinstance(cells, str):
         raise InputError(
-            f"{path} {cells}. Put text that holds {delimiter!r} in quotes, and close every quote."
+            f"{path} {cells}. Give each row a cell for each name in the first, put text that holds {delimiter!r} in "
+            "quotes, and close every quote. R's write.table needs row.names = FALSE."
         )
     if content.count(b'"') % 2 and any(pc.any(pc.match_substring(each, "\n")).as_py() for each in cells):
         raise InputError(f"{path} has a quote that is never closed, which hides the rows after it. Close it.")

@@ -14,9 +14,8 @@ from headrace.formats.places.crs import WGS84, parse_crs
 from headrace.formats.places.map_grid import MapGrid
 from headrace.formats.places.placing import Floats, are_degrees, both_extents, check_degrees, pixels_at
 from headrace.formats.places.point_tables import MISSING, read_table, table_in_zip
-from headrace.formats.places.vectors import VECTOR_SUFFIXES, Features, Warn, read_features
+from headrace.formats.places.vectors import VECTOR_SUFFIXES, WORKBOOK_SUFFIXES, Features, Warn, read_features
 
-_WORKBOOKS = (".xlsx", ".ods")
 _NAMES = (
     (("decimallongitude",), ("decimallatitude",)),
     (("longitude", "locationlong"), ("latitude", "locationlat")),
@@ -30,6 +29,7 @@ _DEGREES = re.compile(
     r"([°º]\s*((?P<minutes>[0-5]?\d(\.\d*)?)\s*['′’]\s*"  # noqa: RUF001
     r"((?P<seconds>[0-5]?\d(\.\d*)?)\s*(\"|″|”|'')\s*)?)?)?(?P<after>[NSEW])?"
 )
+_MOST_TITLE_ROWS = 20
 _ABSENT, _POINT, _MULTIPOINT = -1, 0, 4
 
 
@@ -62,7 +62,7 @@ def read_points(
         if own_crs is None:
             raise InputError(f"{path} has no CRS. Name it, as with -p crs=EPSG:4326.")
     else:
-        x_name, y_name = _coordinate_columns(path, list(features.columns), x_column, y_column)
+        x_name, y_name = _coordinate_columns(path, features.columns, x_column, y_column)
         x = _numbers(path, x_name, features.columns[x_name], "EW")
         y = _numbers(path, y_name, features.columns[y_name], "NS")
         swap_advice = f"Rename the columns, or give -p x_column={y_name!r} -p y_column={x_name!r}."
@@ -118,7 +118,11 @@ def _features(path: Path, layer: str | None, encoding: str | None, warn: Warn) -
     suffix = path.suffix.lower()
     if not path.exists():
         raise InputError(f"There is no file {path}. Check the path.")
-    if suffix in (*VECTOR_SUFFIXES, *_WORKBOOKS) or (suffix == ".zip" and table_in_zip(path) is None):
+    if suffix in WORKBOOK_SUFFIXES:
+        columns = read_features(path, layer, "Point", warn).columns
+        is_used = np.logical_or.reduce([(cells != "") & (cells == cells) for cells in columns.values()])
+        return Features(None, {name: cells[is_used] for name, cells in columns.items()}, None)
+    if suffix in VECTOR_SUFFIXES or (suffix == ".zip" and table_in_zip(path) is None):
         return read_features(path, layer, "Point", warn)
     if layer is not None:
         raise InputError(f"{path} is a text table, which has no layers. Leave out the parameter layer.")
@@ -138,11 +142,18 @@ def _of_shapes(path: Path, shapes: NDArray[Any]) -> tuple[Floats, Floats]:
     return x, y
 
 
-def _coordinate_columns(path: Path, titles: list[str], x: str | None, y: str | None) -> tuple[str, str]:
+def _plain(title: str) -> str:
+    return re.sub("[^a-z0-9]", "", _UNIT_WORDS.sub("", title.lower()))
+
+
+def _coordinate_columns(
+    path: Path, columns: dict[str, NDArray[Any]], x: str | None, y: str | None
+) -> tuple[str, str]:
+    titles = list(columns)
     for name in filter(None, (x, y)):
         if name not in titles:
             raise InputError(f"{path} has no column {name!r}. {choices(name, titles)}")
-    plain = {title: re.sub("[^a-z0-9]", "", _UNIT_WORDS.sub("", title.lower())) for title in titles}
+    plain = {title: _plain(title) for title in titles}
     advice = f"Name the two with -p x_column=... -p y_column=... {choices('', titles)}"
     for x_names, y_names in _NAMES:
         xs = [x] if x else [title for title in titles if plain[title] in x_names]
@@ -151,6 +162,15 @@ def _coordinate_columns(path: Path, titles: list[str], x: str | None, y: str | N
             return xs[0], ys[0]
         if xs and ys:
             raise InputError(f"{path} has several columns of coordinates: {', '.join(xs + ys)}. {advice}")
+    first_cells = {_plain(str(cell)) for cells in columns.values() for cell in cells[:_MOST_TITLE_ROWS]}
+    if any(first_cells & {*x_names} and first_cells & {*y_names} for x_names, y_names in _NAMES):
+        raise InputError(
+            f"The names of the columns of {path} are not in its first row. Delete the rows above them."
+        )
+    if len(titles) == 1:
+        advice = (
+            "It has only one column: put commas, semicolons or tabs between the cells, as R's write.csv does."
+        )
     raise InputError(
         f"{path} has no columns named longitude and latitude, or lon and lat, or x and y. {advice}"
     )

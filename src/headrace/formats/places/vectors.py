@@ -1,6 +1,8 @@
 """Reading a GeoPackage, Shapefile, GeoJSON or other vector file, through GDAL."""
 
+import posixpath
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from headrace.errors import InputError, choices, require
 from headrace.formats.places.crs import parse_crs
 
 VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".kmz", ".gml", ".gpx", ".gdb")
+WORKBOOK_SUFFIXES = (".xlsx", ".ods")
 MOST_FEATURES = 20_000_000
 
 Warn = Callable[[str], None]
@@ -36,14 +39,22 @@ def read_features(
         raise InputError(f"There is no file {path}. Check the path.")
     if path.suffix.lower() == ".shp" and not any(path.with_suffix(end).exists() for end in (".shx", ".SHX")):
         raise InputError(f"{path} lacks its .shx file. Copy the Shapefile's .shx, .dbf and .prj beside it.")
+    # GDAL would guess from the cells' types whether a sheet has a header, and it misses one above text or gaps.
+    place, options = _place(path), {"HEADERS": "FORCE"} if path.suffix.lower() in WORKBOOK_SUFFIXES else {}
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
-            layer = _layer(path, dict(pyogrio.list_layers(path)), layer, kind)
-            info = pyogrio.read_info(path, layer)
+            layer = _layer(path, dict(pyogrio.list_layers(place)), layer, kind)
+            info = pyogrio.read_info(place, layer, **options)
             _check_request(path, info, columns or ())
             meta, fids, wkb, values = pyogrio.raw.read(
-                path, layer, columns=columns, force_2d=True, return_fids=True, datetime_as_string=True
+                place,
+                layer,
+                columns=columns,
+                force_2d=True,
+                return_fids=True,
+                datetime_as_string=True,
+                **options,
             )
         shapes = None if wkb is None else shapely.from_wkb(wkb, on_invalid="fix")
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, UnicodeError) as error:
@@ -58,6 +69,18 @@ def read_features(
         found = {info["fid_column"]: fids} | found
     is_defined = meta["crs"] and "Undefined" not in meta["crs"][:40]  # As a GeoPackage says that it has none.
     return Features(shapes, found, parse_crs(meta["crs"], str(path)) if is_defined else None)
+
+
+def _place(path: Path) -> str | Path:
+    """What GDAL is to open. By itself it looks only at the top of a zip, and people zip the folder."""
+    if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
+        return path
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    files = [name for name in names if name.lower().endswith(VECTOR_SUFFIXES)]
+    folders = {posixpath.dirname(name) for name in files if name.lower().endswith(".shp")}
+    inside = folders or set(files)
+    return f"/vsizip/{path.absolute()}/{inside.pop()}".rstrip("/") if len(inside) == 1 else path
 
 
 def _layer(path: Path, kinds: dict[str, str | None], name: str | None, kind: str) -> str:
