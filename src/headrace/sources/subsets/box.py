@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError
 from headrace.formats.places.axes import Floats, Plane
-from headrace.formats.places.crs import transformer
+from headrace.formats.places.crs import WGS84, transformer
 
 Positions = range | NDArray[np.int64]
 Box = Sequence[float]
@@ -29,14 +29,28 @@ def touched(plane: Plane, box: Box, where: str) -> tuple[Positions, Positions]:
         raise InputError(f"{where} has no CRS, so a bbox in degrees cannot be placed on it. Give it one.")
     rows, columns = _touched(plane, box, where)
     if len(rows) and len(columns):
+        if box[0] > box[2] and not plane.is_in_degrees:
+            west, _, east, _ = _extent_in_degrees(plane)
+            if west < box[2] and box[0] < east and east - west < 180:
+                raise _at_both_ends(where)
         return rows, columns
-    (south, north), (west, east) = _span(plane.y), _span(plane.x)
-    if not plane.is_in_degrees:
-        to_degrees = transformer(plane.crs.to_wkt(), "EPSG:4326")
-        west, south, east, north = to_degrees.transform_bounds(west, south, east, north)
     swapped = box[1], box[0], box[3], box[2]
     is_swapped = -90 <= box[0] <= box[2] <= 90 and all(map(len, _touched(plane, swapped, where)))
-    raise missed(box, where, (west, south, east, north), is_swapped)
+    raise missed(box, where, _extent_in_degrees(plane), is_swapped)
+
+
+def _extent_in_degrees(plane: Plane) -> Box:
+    (south, north), (west, east) = _span(plane.y), _span(plane.x)
+    if plane.is_in_degrees:
+        return west, south, east, north
+    return tuple(transformer(plane.crs.to_wkt(), WGS84).transform_bounds(west, south, east, north))
+
+
+def _at_both_ends(where: str) -> InputError:
+    return InputError(
+        f"The bbox touches both ends of {where}, which does not go round the globe. Take each end apart. "
+        "If the box should not cross the antimeridian, note that the order is west, south, east, north."
+    )
 
 
 def touched_on_curved_grid(latitudes: Floats, longitudes: Floats, box: Box, where: str) -> tuple[range, ...]:
@@ -83,7 +97,7 @@ def _projected(plane: Plane, box: Box, y_span: Box, x_span: Box) -> tuple[Floats
     """
     west, south, east, north = box
     wkt = plane.crs.to_wkt()
-    forward, back = transformer("EPSG:4326", wkt), transformer(wkt, "EPSG:4326")
+    forward, back = transformer(WGS84, wkt), transformer(wkt, WGS84)
 
     def is_in_box(points: Floats) -> NDArray[np.bool_]:
         return _holds(box, *back.transform(*points))
@@ -162,10 +176,7 @@ def _around_the_globe(lower: Floats, upper: Floats, west: float, width: float, w
     cell = float(np.median(upper - lower))
     excess = (upper.max() - lower.min() - 360) / cell
     if excess < -0.5:
-        raise InputError(
-            f"The bbox touches both ends of {where}, which does not go round the globe. Take each end apart. "
-            "If the box should not cross the antimeridian, note that the order is west, south, east, north."
-        )
+        raise _at_both_ends(where)
     # Some global grids repeat their first columns at the end.
     repeated = round(excess)
     joined = np.concatenate([end[end < len(lower) - repeated], start])
