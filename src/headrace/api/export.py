@@ -9,15 +9,17 @@ from headrace.engine.resume.folder import CARD, read_json
 from headrace.errors import InputError, choices
 from headrace.exporters.geotiff import write_geotiff
 from headrace.exporters.netcdf import write_netcdf
+from headrace.formats.places.labels import owners_of_layer
 from headrace.formats.places.map_grid import data_variables, is_map
 from headrace.job import bucket_output
+from headrace.source import Source, Variable
 from headrace.sources.opening import open_source
 from headrace.storage.writing.durable import replacing, writing
 from headrace.urls import redact
 
 Progress = Callable[[int, int], None]
 
-_ARRAY_WRITERS = {".tif": write_geotiff, ".tiff": write_geotiff, ".nc": write_netcdf}
+_SUFFIXES = (".tif", ".tiff", ".nc", ".csv")
 _BATCH_ROWS = 1 << 14
 
 
@@ -34,8 +36,10 @@ def export(
 
     Args:
         result: A `.zarr` or `.parquet` result, or the folder of a run with one result of the kind that `out` needs.
+            A chain's folder stands for its last result.
         out: The new file. `.tif` gives a cloud-optimised GeoTIFF, `.nc` NetCDF-4, and `.csv` a table.
-        variables: The arrays or columns to write, in this order. By default all.
+        variables: The arrays or columns to write, in this order; for a GeoTIFF also single bands, such as `bio_12`.
+            By default all.
         plain: Write a CSV for programs: no byte order mark, and no apostrophe before text such as `=1+1` or `007`.
         overwrite: Replace `out` if it exists.
         progress: Called with how much is done, and how much there is.
@@ -70,7 +74,7 @@ def _checked_out(out: str | Path, overwrite: bool) -> Path:
     if "://" in str(out):
         raise InputError(f"The output {redact(str(out))} is a URL. Write a local file, and copy it after.")
     path = Path(out).expanduser()
-    if path.suffix.lower() not in (*_ARRAY_WRITERS, ".csv"):
+    if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"The name {path.name!r} says no format. End it in .tif, .nc or .csv.")
     with writing(path):
         if path.is_dir():
@@ -92,6 +96,8 @@ def _result_in(place: str, suffix: str) -> str:
         raise InputError(f"The run in {place} is {card['status']}. Run the same job again to finish it.")
     results = [name for workload in card["workloads"] for name in workload["results"]]
     fitting = [name for name in results if name.endswith(suffix)] or results
+    of_last = [name for each in card["workloads"] if each.get("chain") == "last" for name in each["results"]]
+    fitting = [name for name in fitting if name in of_last] or fitting
     if len(fitting) != 1 or not (folder / fitting[0]).exists():
         raise InputError(f"Name the result to export, which lies inside {place}. {choices('', fitting)}")
     return str(folder / fitting[0])
@@ -114,13 +120,14 @@ def _make_folder(path: Path) -> None:
 
 
 def _arrays(place: str, names: Sequence[str], path: Path, progress: Progress) -> dict[str, Any]:
-    source, write = open_source(place), _ARRAY_WRITERS[path.suffix.lower()]
-    variables = [source.variable(name) for name in names]
+    source, is_geotiff = open_source(place), path.suffix.lower() != ".nc"
+    named = [_owner(source, name) if is_geotiff else source.variable(name) for name in names]
+    variables = list({each.name: each for each in named}.values())
     if not variables:
         variables = [each for each in data_variables(source) if each.dtype.kind in "biuf"]
         order = _planned_order(Path(source.location))
         variables.sort(key=lambda each: order.index(each.name) if each.name in order else len(order))
-        if write is write_geotiff:
+        if is_geotiff:
             variables = [each for each in variables if is_map(source, each)] or variables
     if not variables or any(each.dtype.kind not in "biuf" for each in variables):
         raise InputError(
@@ -129,12 +136,23 @@ def _arrays(place: str, names: Sequence[str], path: Path, progress: Progress) ->
     total_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in variables)
     _make_folder(path)
     with replacing(path) as temporary:
-        summary = write(source, variables, temporary, _counter(progress, total_bytes))
+        advance = _counter(progress, total_bytes)
+        if is_geotiff:
+            chosen = [each.name if name in source else name for name, each in zip(names, named, strict=True)]
+            summary = write_geotiff(source, variables, temporary, advance, chosen)
+        else:
+            summary = write_netcdf(source, variables, temporary, advance)
     # GDAL would show the statistics and overviews that it saved for the file that was here before.
     with writing(path):
         for suffix in (".aux.xml", ".ovr"):
             path.with_name(path.name + suffix).unlink(missing_ok=True)
     return summary | {"warnings": source.warnings}
+
+
+def _owner(source: Source, name: str) -> Variable:
+    """The variable of that name, or else the one of which it names a band, as `bio_12` does."""
+    owners = [] if name in source else owners_of_layer(source, name)
+    return owners[-1] if owners else source.variable(name)
 
 
 def _planned_order(store: Path) -> list[str]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headrace.errors import InputError, StorageError, require
+from headrace.errors import InputError, StorageError, choices, require
 from headrace.exporters.blocks import Advance, read_blocks
 from headrace.formats.places.crs import crs_name
 from headrace.formats.places.labels import layer_names
@@ -26,18 +27,22 @@ _THREADS = 4
 
 
 def write_geotiff(
-    source: Source, variables: Sequence[Variable], path: Path, advance: Advance
+    source: Source, variables: Sequence[Variable], path: Path, advance: Advance, chosen: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """GDAL makes a COG only by copying, so the bands first go to a plain file beside `path`."""
+    """GDAL makes a COG only by copying, so the bands first go to a plain file beside `path`.
+
+    `chosen` names the variables and the single bands to write, in order. By default all are written.
+    """
     rasterio, files = require("rasterio", "geo"), require("rasterio.shutil", "geo")
     grid = _common_grid(source, variables)
-    count = sum(math.prod(each.shape) for each in variables) // (grid.y.size * grid.x.size)
+    names = [layer_names(source, variable, grid.dims) for variable in variables]
+    numbers = _band_numbers(variables, names, chosen)
+    count = int(max(each.max() for each in numbers))
     if count > MOST_BANDS:
         raise InputError(
             f"The GeoTIFF would have {count:,} bands, and the limit is {MOST_BANDS:,}. "
             "Export to .nc, or choose fewer with --variables."
         )
-    names = [layer_names(source, variable, grid.dims) for variable in variables]
     dtype, nodata = _band_type(variables)
     side = next((n for n in (512, 256) if n * n * count * dtype.itemsize <= _TILE_BYTES), 128)
     west, north = grid.x.span[0], grid.y.span[1]
@@ -58,11 +63,10 @@ def write_geotiff(
         ):
             plain, finished = Path(folder, "plain.tif"), Path(folder, "finished.tif")
             with rasterio.open(plain, "w", "GTiff", photometric="minisblack", **profile, **layout) as file:
-                first_band = 1
-                for variable, own_names in zip(variables, names, strict=True):
-                    _describe_bands(file, first_band, variable, own_names)
-                    _write_bands(file, first_band, source, variable, grid, advance)
-                    first_band += len(own_names)
+                for variable, own_names, own_numbers in zip(variables, names, numbers, strict=True):
+                    _describe_bands(file, own_numbers, variable, own_names)
+                    _write_bands(file, own_numbers, source, variable, grid, advance)
+                bands = list(file.descriptions)
             files.copy(
                 plain,
                 finished,
@@ -81,8 +85,26 @@ def write_geotiff(
         raise StorageError(
             f"GDAL could not write the GeoTIFF: {error.__cause__ or error}. Check the free space in {path.parent}."
         ) from error
-    bands = [name for own_names in names for name in own_names]
     return {"bands": bands, "type": dtype.name, "crs": grid.crs and crs_name(grid.crs)}
+
+
+def _band_numbers(
+    variables: Sequence[Variable], names: Sequence[list[str]], chosen: Sequence[str]
+) -> list[NDArray[Any]]:
+    """For each map of each variable, its band from 1, or 0 if it is left out."""
+    numbers, count = [np.zeros(len(own), int) for own in names], 0
+    for name in chosen or [variable.name for variable in variables]:
+        is_known = False
+        for variable, own_names, own_numbers in zip(variables, names, numbers, strict=True):
+            is_meant = (np.array(own_names) == name) | (name == variable.name)
+            new = np.flatnonzero(is_meant & (own_numbers == 0))
+            own_numbers[new] = count + 1 + np.arange(len(new))
+            count, is_known = count + len(new), is_known or bool(is_meant.any())
+        if not is_known:
+            raise InputError(
+                f"There is no band {name!r}. {choices(name, [each for own in names for each in own])}"
+            )
+    return numbers
 
 
 def _common_grid(source: Source, variables: Sequence[Variable]) -> MapGrid:
@@ -124,24 +146,29 @@ def _band_type(variables: Sequence[Variable]) -> tuple[np.dtype[Any], float | No
     return np.result_type(np.float32, *(each.decoded_dtype for each in variables)), math.nan
 
 
-def _describe_bands(file: Any, first_band: int, variable: Variable, names: Sequence[str]) -> None:
-    for band, name in enumerate(names, first_band):
+def _describe_bands(file: Any, numbers: NDArray[Any], variable: Variable, names: Sequence[str]) -> None:
+    for band, name in zip(numbers.tolist(), names, strict=True):
+        if not band:
+            continue
         file.set_band_description(band, name)
         if "units" in variable.attrs:
             file.set_band_unit(band, str(variable.attrs["units"]))
 
 
 def _write_bands(
-    file: Any, first_band: int, source: Source, variable: Variable, grid: MapGrid, advance: Advance
+    file: Any, numbers: NDArray[Any], source: Source, variable: Variable, grid: MapGrid, advance: Advance
 ) -> None:
     """With north at the top and west on the left, whichever way the variable runs."""
     dtype, packing = np.dtype(file.dtypes[0]), variable.packing
     others = [dim for dim in variable.dims if dim not in grid.dims]
     order = [variable.dims.index(dim) for dim in (*others, *grid.dims)]
     sizes = [variable.sizes[dim] for dim in others]
-    bands = first_band + np.arange(math.prod(sizes)).reshape(sizes)
+    bands = numbers.reshape(sizes)
     for place, stored in read_blocks(source, variable, advance):
         *layers, rows, columns = (place[axis] for axis in order)
+        own_bands = np.ravel(bands[tuple(layers)])
+        if not own_bands.any():
+            continue
         if dtype.kind == "f":
             values = packing.decode(stored, dtype)
         else:
@@ -152,7 +179,7 @@ def _write_bands(
         if grid.x.step < 0:
             values, columns = values[:, :, ::-1], _mirrored(columns, grid.x.size)
         window = (rows.start, rows.stop), (columns.start, columns.stop)
-        file.write(values, np.ravel(bands[tuple(layers)]).tolist(), window)
+        file.write(values[own_bands > 0], own_bands[own_bands > 0].tolist(), window)
 
 
 def _mirrored(side: slice, size: int) -> slice:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.dates import dates_along
+from headrace.formats.places.axes import axis_dims
 from headrace.source import Source, Variable
 
 
@@ -33,3 +34,21 @@ def layer_names(source: Source, variable: Variable, map_dims: tuple[str, ...]) -
             words = as_words(labels_along(source, variable, dim))
             names = [f"{name}_{word}" for name in names for word in words]
     return names
+
+
+def owners_of_layer(source: Source, name: str) -> list[Variable]:
+    """The variables of which a name such as `bio_12` may be a layer."""
+    starts = [name[:end] for end in range(1, len(name)) if name[end] == "_"]
+    return [source.variable(start) for start in starts if start in source]
+
+
+def find_layer(source: Source, name: str) -> tuple[Variable, dict[str, int]] | None:
+    """The variable, and the position along one of its dimensions, that a name such as `bio_12` stands for."""
+    for variable in owners_of_layer(source, name):
+        label, plane = name[len(variable.name) + 1 :], axis_dims(variable.dims, source.coordinates(variable))
+        others = [dim for dim in variable.dims if plane and dim not in plane]
+        for dim in others:
+            words = as_words(labels_along(source, variable, dim))
+            if words.count(label) == 1:
+                return variable, {dim: words.index(label)}
+    return None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InputError
+from headrace.formats.places.labels import find_layer
 from headrace.kernels import CudaSource, c_type
 from headrace.outputs import Partial, Tiles
 from headrace.source import Source, Variable
@@ -16,7 +17,13 @@ from headrace.workloads.ecology.emptiness import empty_inputs
 from headrace.workloads.ecology.formulas.parsing import Formula, parse
 from headrace.workloads.ecology.grids import match_grid
 from headrace.workloads.ecology.masks import Mask, MaskedWorkload
-from headrace.workloads.ecology.rasters import VariableName, blocks, find_variable, float_type
+from headrace.workloads.ecology.rasters import (
+    VariableName,
+    blocks,
+    coordinates_without,
+    find_variable,
+    float_type,
+)
 
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 256
@@ -68,31 +75,37 @@ class Calc(MaskedWorkload):
 
     def plan(self, source: Source) -> Plan:
         formula = self._formula(source)
-        variables = [self._variable(source, name) for name in formula.variables]
+        operands = [self._operand(source, name) for name in formula.variables]
+        variables = [variable for variable, _ in operands]
+        own_dims = [tuple(dim for dim in variable.dims if dim not in layer) for variable, layer in operands]
         dtype = float_type(*variables)
-        main_place = max(range(len(variables)), key=lambda place: len(variables[place].dims))
-        main, inputs = variables[main_place], {}
+        main_place = max(range(len(variables)), key=lambda at: (len(own_dims[at]), len(variables[at].dims)))
+        (main, main_layer), dims, inputs = operands[main_place], own_dims[main_place], {}
         for place in sorted(range(len(variables)), key=lambda place: place != main_place):
-            variable = variables[place]
-            select = {} if variable is main else match_grid(source, main, variable, broadcast=True)
-            order = tuple(dim for dim in main.dims if dim in variable.dims)
+            variable, layer = operands[place]
+            matched = {} if variable is main else match_grid(source, main, variable, broadcast=True)
+            if not set(own_dims[place]) <= set(dims):
+                raise InputError(
+                    f"{formula.variables[place]!r} has the dimensions {own_dims[place]}, and "
+                    f"{formula.variables[main_place]!r} has {dims}. One variable of a formula must have them all."
+                )
+            order = tuple(dim for dim in dims if dim in own_dims[place])
             inputs[f"v{place}"] = Input(
-                variable, np.promote_types(variable.decoded_dtype, np.float32), order, select
+                variable, np.promote_types(variable.decoded_dtype, np.float32), order, {**matched, **layer}
             )
-        masking, coordinates = self._masking(source, inputs[f"v{main_place}"]), source.coordinates(main)
+        masking = self._masking(source, inputs[f"v{main_place}"])
+        coordinates = coordinates_without(source, main, main_layer)
         if self.output in (*main.dims, *coordinates):
             raise InputError(
                 f"{self.output!r} is a coordinate of {main.name!r}. Choose another -p output=..."
             )
-        lacks = tuple(
-            tuple(i for i, dim in enumerate(main.dims) if dim not in each.dims) for each in variables
-        )
+        lacks = tuple(tuple(i for i, dim in enumerate(dims) if dim not in own) for own in own_dims)
         attrs = {"long_name": self.formula} | ({"units": self.units} if self.units else {})
         scratch = 2 * sum(map(bool, lacks)) + masking.scratch
         return Plan(
             inputs={**inputs, **masking.inputs},
-            split=main.dims,
-            outputs={self.output: Tiles(main.dims, dtype, attrs=attrs)},
+            split=dims,
+            outputs={self.output: Tiles(dims, dtype, attrs=attrs)},
             constants=masking.constants,
             context=Calculation(formula, lacks, dtype, masking.mask),
             coordinates=coordinates,
@@ -131,10 +144,10 @@ class Calc(MaskedWorkload):
 
     def _formula(self, source: Source) -> Formula:
         def is_variable(name: str) -> bool:
-            return name in self.variables or name in source
+            return name in self.variables or name in source or find_layer(source, name) is not None
 
         def is_float32(name: str) -> bool:
-            variable = self._variable(source, name) if is_variable(name) else None
+            variable = self._operand(source, name)[0] if is_variable(name) else None
             return variable is not None and variable.dtype == variable.decoded_dtype == np.float32
 
         formula = parse(self.formula, is_variable, is_float32)
@@ -147,8 +160,11 @@ class Calc(MaskedWorkload):
             source.warn(warning)
         return formula
 
-    def _variable(self, source: Source, name: str) -> Variable:
-        return find_variable(source, self.variables.get(name, name))
+    def _operand(self, source: Source, name: str) -> tuple[Variable, dict[str, int]]:
+        """The variable, and for a name such as `bio_12` the position of that layer in it."""
+        name = self.variables.get(name, name)
+        layer = None if "/" in name or name in source else find_layer(source, name)
+        return layer or (find_variable(source, name), {})
 
 
 def kernel_macros(formula: Formula, operands: list[np.dtype[Any]], result: np.dtype[Any]) -> dict[str, str]:
