@@ -231,6 +231,14 @@ def _unwrapped(
     return x - TURN_DEGREES * turns, is_last & (turns != 0)
 
 
+def explain_overhang(zones: Zones, grid: MapGrid, chosen: NDArray[np.bool_]) -> str:
+    """A warning, since a district's sum or mean looks no different when half of the district is missing."""
+    return (
+        f"{_some(zones.ids, chosen, zones.path)} a part beyond the edge of {grid.name!r}. "
+        "The statistics are those of the part on the map."
+    )
+
+
 def explain_no_overlap(zones: Zones, grid: MapGrid) -> str:
     """A warning; or InputError, if the polygons would lie on the map with x and y swapped."""
     shapely = require("shapely", "geo")

@@ -9,9 +9,10 @@ import numpy as np
 from headrace.errors import InputError, choices
 from headrace.formats import netcdf3
 from headrace.formats.date_range import DateRange
+from headrace.formats.places.axes import find_plane
 from headrace.formats.rasters import geotiff, grids, netcdf, sensors, timeline
 from headrace.formats.rasters.files import NETCDF_SIGNATURES, NETCDF_SUFFIXES, RasterPath
-from headrace.formats.rasters.layers import Layer, files_of
+from headrace.formats.rasters.layers import Layer, RasterFile, files_of
 from headrace.formats.rasters.options import ValueOptions, apply_options
 from headrace.formats.rasters.stacks import Stack, arrange
 from headrace.source import Coordinate
@@ -66,7 +67,7 @@ def describe_files(
         bounds |= time_bounds
     scalars = grids.scalar_coordinates(arranged.stacks)
     first = layers[0].file
-    grid_warnings = [] if first.crs else [f"{first.path.name} has no CRS, so what is made from it has none."]
+    grid_warnings = [] if first.crs else [_without_crs(first)]
 
     stacks, coordinates = [], {}
     for stack in arranged.stacks:
@@ -154,3 +155,12 @@ def _left_out_warnings(layers: Sequence[Layer]) -> list[str]:
     if not names:
         return []
     return [f"These are not rasters at the top of their file, and are left out: {', '.join(names)}."]
+
+
+def _without_crs(file: RasterFile) -> str:
+    plane = find_plane(list(file.plane), file.coordinates, file.path.name)
+    if plane and plane.crs:
+        return (
+            f"{file.path.name} has no CRS, so its {' and '.join(plane.dims)} are taken as degrees in WGS 84."
+        )
+    return f"{file.path.name} has no CRS, so what is made from it has none."

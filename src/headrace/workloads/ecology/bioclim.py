@@ -25,13 +25,15 @@ CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 128
 SMALLEST_TOTAL_MILLIMETRES = 0.1
 """Precipitation without units that stays below this everywhere is hardly in mm a month."""
+MOST_CELSIUS = 100
+"""A temperature further from 0 is in another unit, lacks its scale, or marks a gap."""
 TIE = 1e-13
 """Quarters this close, relative to the largest month, differ only by the order in which they were added."""
 
 OTHER_NAMES = {
-    "prec": ("pr", "precip", "precipitation", "prcp", "ppt", "rr", "tp"),
-    "tmin": ("tasmin", "tmmn", "tmn", "tn"),
-    "tmax": ("tasmax", "tmmx", "tmx", "tx"),
+    "prec": ("pr", "pre", "precip", "precipitation", "precipitation_amount", "prcp", "ppt", "rr", "tp"),
+    "tmin": ("tasmin", "mn2t", "tmmn", "tmn", "tn"),
+    "tmax": ("tasmax", "mx2t", "tmmx", "tmx", "tx"),
 }
 """What CMIP, CRU, E-OBS, Daymet, ERA5 and others call the three inputs."""
 
@@ -167,6 +169,17 @@ class Bioclim(Workload):
                 f"{prec.variable.name!r} has no units, and its values are below {SMALLEST_TOTAL_MILLIMETRES}. "
                 "BIO15 is wrong unless they are totals in mm. State the units, as with -p prec_units='kg m-2 s-1'."
             )
+        for role in () if warnings else ("tmin", "tmax"):
+            wanted, context = plan.inputs[role], plan.context
+            values = _some_values(source, wanted)
+            celsius = context.scalings[role].apply(values) if isinstance(context, LongSeries) else values
+            odd = celsius[np.abs(celsius) > MOST_CELSIUS]
+            if 10 * len(odd) > len(celsius):
+                warnings.append(
+                    f"{wanted.variable.name!r} has temperatures such as {np.median(odd):.4g} °C, so the results are "
+                    "wrong. Check its units, scale and missing value, or state them, as with -p temperature_units=K."
+                )
+                break
         return Finished(warnings=warnings)
 
     def _variable(self, source: Source, role: str) -> Variable:
@@ -176,7 +189,12 @@ class Bioclim(Workload):
             if name == role and name not in source
             else []
         )
-        return source.variable(usual[0] if len(usual) == 1 else name)
+        try:
+            return source.variable(usual[0] if len(usual) == 1 else name)
+        except InputError as error:
+            if name != role:
+                raise
+            raise InputError(f"{error} Name the variable with -p {role}=NAME.") from None
 
     def _to_millimetres(self, source: Source, prec: Variable, months: Months | Calendar) -> Conversion:
         conversion = _conversion(prec, self.prec_units, to_millimetres, "prec_units=mm or mm/day")
@@ -265,6 +283,20 @@ def _is_tiny(source: Source, prec: Input) -> bool:
         return bool((prec.variable.packing.decode(stored, np.float64) >= SMALLEST_TOTAL_MILLIMETRES).any())
 
     return search(source, prec, has_a_total) is not None
+
+
+def _some_values(source: Source, wanted: Input) -> NDArray[np.float64]:
+    """The finite ones of the first chunk that has any."""
+    found = np.empty(0)
+
+    def has_values(stored: NDArray[Any]) -> bool:
+        nonlocal found
+        values = wanted.variable.packing.decode(stored, np.float64)
+        found = values[np.isfinite(values)]
+        return bool(found.size)
+
+    search(source, wanted, has_values)
+    return found
 
 
 def _biovars(rain: NDArray[Any], tmin: NDArray[Any], tmax: NDArray[Any]) -> NDArray[Any]:

@@ -15,7 +15,10 @@ Positions = NDArray[np.intp]
 
 CELL_TOLERANCE = 0.01
 """Coordinates that differ by less than this share of a cell are the same, as in float32 and float64."""
-RESAMPLE = "Resample one onto the other's grid first, for example with rioxarray's reproject_match."
+RESAMPLE = (
+    "If both are raster files, add -s align=nearest. Otherwise resample one onto the other's grid first, for "
+    "example with rioxarray's reproject_match."
+)
 
 _GRID_ATTRIBUTES = ("grid_mapping", "_CRS", "proj:wkt2", "proj:code")
 _EPSG_CODE = re.compile(r'EPSG(?:",\s*"?|:|/0/)(\d+)(?:"?\]\])?\s*$')

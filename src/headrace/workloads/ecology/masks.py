@@ -21,6 +21,9 @@ from headrace.workloads.ecology.rasters import VariableName, as_list, blocks, fi
 CUDA = CudaSource(Path(__file__).with_suffix(".cu"))
 THREADS = 256
 SHOWN_MASK_VALUES = 12
+_USUAL_BITS = 16
+"""Quality bands of up to so many bits become float32 where aligning leaves gaps in them."""
+_BITS_ADVICE = "Give the bits' numbers, not their values: 4 for the bit that is worth 16."
 
 Keep = Annotated[tuple[int | float, ...], BeforeValidator(as_list), Field(min_length=1)]
 Bits = Annotated[tuple[Annotated[int, Field(ge=0, le=63)], ...], BeforeValidator(as_list)]
@@ -129,6 +132,11 @@ class MaskedWorkload(Workload):
                 select[dim] = int(matched) if isinstance(matched, np.integer) else matched
         dims = values.order or tuple(d for d in main.dims if not isinstance(values.select.get(d), int))
         decoded = self._mask_type(mask)
+        if mask.dtype == np.float32 and max(self.drop_bits, default=0) >= _USUAL_BITS:
+            source.warn(
+                f"drop_bits is {list(self.drop_bits)}, but a mask of float32, such as {mask.name!r}, seldom has bits "
+                f"beyond {_USUAL_BITS - 1}. {_BITS_ADVICE}"
+            )
         wanted = Input(
             mask,
             decoded,
@@ -153,7 +161,7 @@ class MaskedWorkload(Workload):
             if max(self.drop_bits) >= width:
                 raise InputError(
                     f"drop_bits is {list(self.drop_bits)}, but {mask.name!r} holds {mask.dtype}, whose bits are 0 to "
-                    f"{width - 1}. Give the bits' numbers, not their values: 4 for the bit that is worth 16."
+                    f"{width - 1}. {_BITS_ADVICE}"
                 )
             return None
         if mask.packing.rescales or mask.packing.view is not None or mask.dtype == np.float16:
@@ -187,7 +195,8 @@ class MaskedWorkload(Workload):
             ]
         return [
             f"The mask {name!r} has none of the values in keep, {list(self.keep or ())}, {absence.where}. "
-            f"Among its values are {shown}: list those to keep with -p keep=..."
+            f"Among its values are {shown}: list those to keep with -p keep=... If it holds bits, as Landsat's "
+            "quality band does, list those to drop with -p drop_bits=..."
         ]
 
 

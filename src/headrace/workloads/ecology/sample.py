@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
-from headrace.errors import InputError
+from headrace.errors import InputError, choices
 from headrace.formats.dates import time_dims
 from headrace.formats.places.labels import labels_along, layer_names
 from headrace.formats.places.map_grid import MapGrid, data_variables, find_grid, is_map
@@ -117,7 +117,8 @@ class Sample(Workload):
     variables: Annotated[tuple[VariableName, ...] | None, BeforeValidator(as_list), Field(min_length=1)] = (
         None
     )
-    """The maps to read; by default all. One may lie in another store or file, on any grid."""
+    """The maps to read; by default all, or in a chain those of the workload before. One may lie in another store or
+    file, on any grid."""
     x_column: Name | None = None
     """The column of longitudes or eastings, where its name is not a usual one."""
     y_column: Name | None = None
@@ -185,7 +186,17 @@ class Sample(Workload):
         if self.variables is not None:
             return [find_variable(source, name) for name in dict.fromkeys(self.variables)]
         arrays = [each for each in data_variables(source) if each.dtype.kind in "biuf"]
-        return [each for each in arrays if is_map(source, each)] or [source.variable()]
+        maps = [each for each in arrays if is_map(source, each)]
+        givers = {each.derived_from[0] for each in maps if each.derived_from}
+        if len(givers) == 1:
+            return [each for each in maps if each.derived_from]
+        if not givers:
+            return maps or [source.variable()]
+        try:
+            return [source.variable()]
+        except InputError:
+            given = [each.name for each in maps if each.derived_from]
+            raise InputError(f"Name the maps to sample, with -p variables=... {choices('', given)}") from None
 
     def compute(self, batch: Batch) -> dict[str, Any]:
         """Each pair of a point and a date is a key that one batch gives, so merging only puts them in order."""
@@ -209,7 +220,15 @@ class Sample(Workload):
         sampling: _Sampling = plan.context
         count, inside = len(sampling.is_read), [each.is_inside for each in sampling.values.values()]
         table = BlockTable(count * sampling.date_count, lambda: _blocks(sampling, merged["values"][1:]))
-        return Finished(table, {"points": count, "points_inside": int(np.logical_or.reduce(inside).sum())})
+        facts = {"points": count, "points_inside": int(np.logical_or.reduce(inside).sum())}
+        without, looked_at = _points_without_values(sampling, merged["values"][1:])
+        if 2 * without <= looked_at:
+            return Finished(table, facts)
+        warning = (
+            f"{without:,} of {'the first ' * (looked_at < facts['points_inside'])}{looked_at:,} points on the map lie "
+            "where it has no value, as it may have none at sea. Check that longitude and latitude are not swapped."
+        )
+        return Finished(table, facts, [warning])
 
 
 def _located(source: Source, variables: list[Variable], points: Points) -> dict[str, _Map]:
@@ -298,6 +317,22 @@ def _apart(source: Source, points: Points, taken: set[str]) -> Columns:
             f"The column {old!r} of {points.path} is called {new!r}, since the map has that name too."
         )
     return {renamed.get(name, name): values for name, values in points.columns.items()}
+
+
+def _points_without_values(sampling: _Sampling, arrays: Partial) -> tuple[int, int]:
+    """How many of the first points on the map have no value at all, and how many were looked at.
+
+    Swapped coordinates still lie on a map of the whole Earth, but most of them then lie at sea.
+    """
+    width = sampling.date_count * sum(len(each.names) for each in sampling.values.values())
+    points = np.flatnonzero(sampling.is_read)[: max(_BLOCK_VALUES // max(width, 1), 1)]
+    is_inside, has_value = np.zeros((2, len(points)), bool)
+    for values, array in zip(sampling.values.values(), arrays, strict=True):
+        stored = array[: len(points) * sampling.date_count].astype(values.stored_dtype)
+        is_missing = np.isnan(values.packing.decode(stored, np.float64)).reshape(len(points), -1)
+        is_inside |= values.is_inside[points]
+        has_value |= values.is_inside[points] & ~is_missing.all(axis=1)
+    return int((is_inside & ~has_value).sum()), int(is_inside.sum())
 
 
 def _blocks(sampling: _Sampling, arrays: Partial) -> Iterator[Columns]:

@@ -13,7 +13,7 @@ from pydantic import field_validator
 from headrace.errors import InputError
 from headrace.formats.places.labels import labels_along
 from headrace.formats.places.map_grid import MapGrid, find_grid, is_map
-from headrace.formats.places.polygons import explain_no_overlap, read_zones, rings_on
+from headrace.formats.places.polygons import explain_no_overlap, explain_overhang, read_zones, rings_on
 from headrace.formats.places.vectors import VECTOR_SUFFIXES
 from headrace.outputs import ByKey, Extremes, Moments, Partial, Sum
 from headrace.source import Source, Variable
@@ -28,6 +28,7 @@ from headrace.workloads.ecology.places.zone_table import ZoneTable, decoded_ids
 from headrace.workloads.ecology.rasters import (
     Scaling,
     VariableName,
+    blocks,
     check_grid,
     find_variable,
     float_type,
@@ -114,10 +115,15 @@ class Zonal(MaskedWorkload):
         variable = pick(source, self.variable, lambda each: is_map(source, each), besides=self.mask)
         grid = find_grid(source, variable)
         zones = read_zones(path, **self.model_dump(include=set(_FOR_POLYGONS)), warn=source.warn)
-        outlines = make_outlines(rings_on(zones, grid, source.warn), len(zones.ids), grid)
+        # In a chain, a reader that takes only a part of the map would make the workload before it be staged.
+        rings, is_in_chain = rings_on(zones, grid, source.warn), variable.derived_from is not None
+        outlines = make_outlines(rings, len(zones.ids), grid, whole_map=is_in_chain)
         on_map = int(np.count_nonzero(np.diff(outlines.starts)))
         if not on_map:
             source.warn(explain_no_overlap(zones, grid))
+        overhangs = outlines.reach_beyond(grid)
+        if overhangs.any():
+            source.warn(explain_overhang(zones, grid, overhangs))
         plan = self._plan(
             source, variable, grid.dims, grid, dict(zip(grid.dims, outlines.extent, strict=True))
         )
@@ -187,6 +193,13 @@ class Zonal(MaskedWorkload):
         if zoning.ids is not None:
             ids, places = zoning.ids, np.full(len(zoning.ids), -1)
             places[stored] = np.arange(len(stored))
+            weights = merged["zones"][1]
+            has_values = any(weights[rows].any() for rows in blocks(len(stored), weights.shape[-1]))
+            if len(stored) and not has_values and not warnings:
+                warnings.append(
+                    f"The polygons of {self.zones} lie only where the map has no value, as it may have none at "
+                    "sea. Check their CRS, and that their x and y are not swapped."
+                )
         else:
             zones = find_variable(source, str(self.zones))
             ids, places = decoded_ids(stored, zones)

@@ -69,6 +69,14 @@ class Outlines:
             else:
                 room *= 2
 
+    def reach_beyond(self, grid: MapGrid) -> NDArray[np.bool_]:
+        """Which zones lie on the map, and also more than a pixel beyond its edge."""
+        x, y = self.edges[:, :2].T
+        is_beyond = (y < -1) | (y > grid.y.size + 1)
+        if not (grid.is_geographic and (grid.x.size + 1) * abs(grid.x.step) > TURN_DEGREES):
+            is_beyond |= (x < -1) | (x > grid.x.size + 1)
+        return np.diff(np.searchsorted(np.flatnonzero(is_beyond), self.starts)) > 0
+
     def most_zones_in(self, chunk_shape: tuple[int, int]) -> int:
         """An upper bound for one chunk. On a huge map, several chunks are counted as one."""
         windows, firsts, ends = self.windows[self.windows[:, 1] > 0], [], []
@@ -83,7 +91,8 @@ class Outlines:
         return int(changes.cumsum(axis=0).cumsum(axis=1).max())
 
 
-def make_outlines(rings: Rings, zone_count: int, grid: MapGrid) -> Outlines:
+def make_outlines(rings: Rings, zone_count: int, grid: MapGrid, *, whole_map: bool = False) -> Outlines:
+    """With `whole_map`, the extent is not narrowed to the zones."""
     row_edges, column_edges = grid.y.in_steps(grid.y.edges), grid.x.in_steps(grid.x.edges)
     # A map's longitudes may run from 0 to 360, and a polygon's from -180 to 180.
     turns = (0, TURN_DEGREES, -TURN_DEGREES) if grid.is_geographic else (0,)
@@ -102,6 +111,7 @@ def make_outlines(rings: Rings, zone_count: int, grid: MapGrid) -> Outlines:
         firsts = (np.searchsorted(lines, low[:, 1 - axis], side="right") - 1).clip(0)
         ends = np.searchsorted(lines, high[:, 1 - axis]).clip(max=len(lines) - 1)
         side = range(int(firsts.min()), int(ends.max())) if is_on_map.any() else range(1)
+        side = range(len(lines) - 1) if whole_map else side
         windows[is_on_map, 2 * axis : 2 * axis + 2] = np.stack([firsts, ends], axis=1) - side.start
         extent.append(side)
     rows, columns = extent
