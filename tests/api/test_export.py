@@ -1,7 +1,5 @@
 import csv
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +8,10 @@ import pytest
 import xarray as xr
 
 import headrace
+from headrace.cli import main
 from headrace.errors import InputError
 from headrace.exporters import blocks
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, noise, write_raster
 
 rasterio = pytest.importorskip("rasterio")
@@ -35,12 +35,14 @@ def rows_of(path):
         return list(csv.reader(file))
 
 
-def test_a_trend_becomes_a_cog_on_the_scenes_grid_and_a_netcdf_file(tmp_path):
+def test_a_trend_becomes_a_cog_on_the_scenes_grid_and_a_netcdf_file(tmp_path, capsys):
     for year in (2018, 2019, 2020):
         write_raster(tmp_path / f"scenes/ndvi_{year}0601.tif", noise((530, 20), 0.3, seed=year))
-    trend = headrace.run("trend", tmp_path / "scenes", tmp_path / "out", device="cpu").dataset()
-    command = [sys.executable, "-m", "headrace", "export", "out", "maps/trend.tif", "--json"]
-    summary = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    job = {"params": {"formula": "ndvi"}, "chain": True, "save": "calc", "device": "cpu"}
+    trend = headrace.run("calc,trend", tmp_path / "scenes", tmp_path / "out", **job).dataset().load()
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(tmp_path / "out"), str(tmp_path / "maps/trend.tif"), "--json"])
+    summary = json.loads(capsys.readouterr().out)
     with rasterio.open(tmp_path / "maps/trend.tif") as file:
         assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
         assert (file.crs.to_epsg(), file.transform[:6]) == (32633, (10, 0, 500_000, 0, -10, 5_000_000))
@@ -67,6 +69,10 @@ def test_bands_are_dated_and_north_is_up_in_any_order_and_chunks(tmp_path, order
         assert file.descriptions == ("t_2020-01-01", "t_2020-02-01", "t_2020-03-01")
         assert (file.crs.to_epsg(), tuple(file.bounds), file.units[0]) == (4326, (3, 40, 10, 45), "K")
         np.testing.assert_array_equal(file.read(), values[:, ::-1, ::-1])
+    headrace.export(store, tmp_path / "two.tif", variables=["t_2020-03-01", "t_2020-01-01"])
+    with rasterio.open(tmp_path / "two.tif") as file:
+        assert file.descriptions == ("t_2020-03-01", "t_2020-01-01")
+        np.testing.assert_array_equal(file.read(), values[[2, 0], ::-1, ::-1])
     headrace.export(store, tmp_path / "t.nc")
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "t.nc"), dataset.transpose(*order))
 
@@ -144,14 +150,16 @@ def test_one_time_of_day_late_in_a_table_keeps_all_of_them(tmp_path):
         ("bad.parquet", "v.csv", {}, "Cannot read the table"),
         ("absent.parquet", "v.csv", {}, "There is no result"),
         ("in.zarr", "v.tif", {"variables": "w"}, "has no array 'w'"),
+        ("in.zarr", "v.tif", {"variables": "v_1"}, "no band 'v_1'"),
         ("uneven.zarr", "old.tif", {"overwrite": True}, "are uneven.*Export to .nc"),
         ("bare.zarr", "v.tif", {}, "nothing says where its pixels lie"),
     ],
 )
 def test_a_refusal_names_the_cause_and_loses_nothing(tmp_path, result, out, options, message):
-    saved(tmp_path / "in.zarr", degrees(noise((3, 2))))
-    saved(tmp_path / "uneven.zarr", degrees(noise((3, 2)), lat=(0, 1, 9)))
-    saved(tmp_path / "bare.zarr", xr.Dataset({"v": (("y", "x"), noise((3, 2)))}))
+    stores = {"in.zarr": degrees(noise((3, 2))), "uneven.zarr": degrees(noise((3, 2)), lat=(0, 1, 9))}
+    stores["bare.zarr"] = xr.Dataset({"v": (("y", "x"), noise((3, 2)))})
+    if result in stores:
+        saved(tmp_path / result, stores[result])
     for name in ("old.tif", "bad.parquet"):
         (tmp_path / name).write_text("mine")
     before = set(tmp_path.iterdir())

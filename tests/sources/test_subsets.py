@@ -1,5 +1,6 @@
 """The options `bbox`, `dates` and `variables` on Zarr stores, held to xarray."""
 
+import functools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from headrace.errors import InputError
 from headrace.sources.opening import open_source
 from support.aligning import as_dataarray
 from support.commands import python
+from support.quick_runs import quick_runs  # noqa: F401
 from support.updates import assert_as_fresh, redone
 
 pyproj = pytest.importorskip("pyproj")
@@ -32,6 +34,26 @@ def write_globe(path, lat=LATITUDES, lon=LONGITUDES, months=24, **options):
     return dataset
 
 
+@pytest.fixture(scope="module")
+def globe(tmp_path_factory):
+    """A store that tests only read, and its dataset. Each is written once."""
+
+    @functools.cache
+    def globe(first_longitude, falls):
+        lon = np.arange(first_longitude, first_longitude + 360 + (first_longitude == 0), 10.0)
+        path = tmp_path_factory.mktemp("globe") / "a.zarr"
+        return path, write_globe(path, LATITUDES[6:13][:: -1 if falls else 1], lon, months=2)
+
+    return globe
+
+
+@pytest.fixture(scope="module")
+def region(tmp_path_factory):
+    path = tmp_path_factory.mktemp("region") / "a.zarr"
+    write_globe(path, LATITUDES[12:15], LONGITUDES[:3], months=2)
+    return path
+
+
 @pytest.mark.parametrize("falls", [False, True])
 @pytest.mark.parametrize(
     ("first", "west", "east", "expected"),
@@ -48,11 +70,10 @@ def write_globe(path, lat=LATITUDES, lon=LONGITUDES, months=24, **options):
     ],
 )
 def test_a_box_keeps_the_cells_that_it_touches_however_the_axes_run(
-    tmp_path, falls, first, west, east, expected
+    globe, falls, first, west, east, expected
 ):
-    lon = np.arange(first, first + 360 + (first == 0), 10.0)
-    dataset = write_globe(tmp_path / "a.zarr", LATITUDES[:: -1 if falls else 1], lon, months=2)
-    found = as_dataarray(tmp_path / "a.zarr", "tas", bbox=[west, -10, east, 21])
+    store, dataset = globe(first, falls)
+    found = as_dataarray(store, "tas", bbox=[west, -10, east, 21])
     assert list(found.lon) == list(expected)
     assert sorted(found.lat) == [-5, 5, 15, 25]
     stored = (np.array(expected) - first) % 360 + first
@@ -62,14 +83,15 @@ def test_a_box_keeps_the_cells_that_it_touches_however_the_axes_run(
 @pytest.mark.parametrize("zarr_format", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_every_command_sees_the_same_part_as_xarray(tmp_path, device, zarr_format):
     store = tmp_path / "a.zarr"
-    dataset = write_globe(store, zarr_format=zarr_format)
-    source = {"bbox": "-42,-33,71,48", "dates": "2018-04/2019-02-15", "variables": "tas"}
+    dataset = write_globe(store, LATITUDES[4:15], months=8, zarr_format=zarr_format)
+    source = {"bbox": "-42,-33,71,48", "dates": "2018-04/2018-06-15", "variables": "tas"}
     expected = dataset.assign_coords(lon=(dataset.lon + 180) % 360 - 180).sortby("lon")
-    expected = expected.sel(lon=slice(-45, 75), lat=slice(-35, 45), time=slice("2018-04", "2019-02"))
+    expected = expected.sel(lon=slice(-45, 75), lat=slice(-35, 45), time=slice("2018-04", "2018-06"))
     expected[["tas"]].drop_encoding().to_zarr(tmp_path / "cut.zarr", consolidated=False)
     for name in ("focal", "composite"):
-        found = headrace.run(name, store, tmp_path / name, source=source, device=device).dataset()
-        cut = headrace.run(name, tmp_path / "cut.zarr", tmp_path / f"cut {name}", device=device).dataset()
+        job = {"params": {"statistics": "mean"}, "device": device}
+        found = headrace.run(name, store, tmp_path / name, source=source, **job).dataset()
+        cut = headrace.run(name, tmp_path / "cut.zarr", tmp_path / f"cut {name}", **job).dataset()
         xr.testing.assert_equal(found, cut)
     assert headrace.verify(tmp_path / "focal").ok
     values = np.empty(expected.tas.shape, "f4")
@@ -84,7 +106,7 @@ def test_every_command_sees_the_same_part_as_xarray(tmp_path, device, zarr_forma
 
 
 def test_only_the_chunks_that_are_touched_are_read(tmp_path):
-    dataset = write_globe(tmp_path / "a.zarr")
+    dataset = write_globe(tmp_path / "a.zarr", LATITUDES[:12], months=13)
     touched = {f"{t}/1/{x}" for t in (1, 2) for x in (0, 5)}
     folder = tmp_path / "a.zarr/tas/c"
     for path in folder.glob("*/*/*"):
@@ -149,16 +171,28 @@ def test_on_a_projected_map_a_box_keeps_the_smallest_rectangle_round_it(tmp_path
         assert 0 <= kept.max() - inside.max() <= 2 * pixel
     left, _, _, top, _, _ = map(float, found.crs.attrs["GeoTransform"].split())
     assert (left, top) == (found.x[0] - pixel / 2, found.y[0] + pixel / 2)
+    if box[0] == 14.2:
+        with pytest.raises(InputError, match="touches both ends"):
+            open_source(tmp_path / "a.zarr", {"bbox": (box[2], box[1], box[0], box[3])})
 
 
-def test_a_curved_grid_is_cut_by_its_latitudes_and_longitudes(tmp_path):
+@pytest.mark.parametrize("dims", [("j", "i"), ("y", "x")])
+def test_a_curved_grid_is_cut_by_its_latitudes_and_longitudes_and_never_by_its_cells_numbers(tmp_path, dims):
     rows, columns = np.indices((20, 30))
-    places = {"lat": (("j", "i"), 40 + rows + columns / 10), "lon": (("j", "i"), 350.0 + columns)}
-    xr.Dataset({"v": (("j", "i"), 100.0 * rows + columns)}, places).to_zarr(
-        tmp_path / "a.zarr", consolidated=False
-    )
+    places = {"lat": (dims, 40 + rows + columns / 10), "lon": (dims, 350.0 + columns)}
+    places |= {dims[0]: rows[:, 0], dims[1]: columns[0], "crs": ((), 0, {"crs_wkt": "EPSG:4326"})}
+    dataset = xr.Dataset({"v": (dims, 100.0 * rows + columns, {"grid_mapping": "crs"})}, places)
+    dataset.to_zarr(tmp_path / "a.zarr", consolidated=False)
     found = as_dataarray(tmp_path / "a.zarr", bbox="-5,45,5,50")
     assert (found[0, 0], found[-1, -1], found.lat.shape) == (405, 915, found.shape)
+    with pytest.raises(InputError, match=r"is not a map|only 2-D latitudes"):
+        headrace.export(tmp_path / "a.zarr", tmp_path / "a.tif")
+
+
+def test_a_box_finds_the_axes_under_each_name_that_zonal_knows(tmp_path):
+    dataset = xr.Dataset({"v": (("lats", "long"), [[1, 2], [3, 4]])}, {"lats": [50.0, 49], "long": [6.0, 7]})
+    dataset.to_zarr(tmp_path / "a.zarr", consolidated=False)
+    assert as_dataarray(tmp_path / "a.zarr", bbox="6.9,49.9,7.1,50.1").values.tolist() == [[2]]
 
 
 def test_a_step_with_bounds_goes_by_their_middle_in_any_calendar(tmp_path):
@@ -174,7 +208,7 @@ def test_a_step_with_bounds_goes_by_their_middle_in_any_calendar(tmp_path):
 
 
 def test_a_store_that_a_workload_opens_is_cut_too(tmp_path):
-    dataset = write_globe(tmp_path / "a.zarr")
+    dataset = write_globe(tmp_path / "a.zarr", LATITUDES[:10], months=14)
     dataset[["pr"]].isel(lat=slice(None, None, -1)).to_zarr(tmp_path / "b.zarr", consolidated=False)
     source = open_source(tmp_path / "a.zarr", {"bbox": "-20,-30,30,0", "dates": 2019})
     for other, name in [
@@ -188,14 +222,14 @@ def test_a_store_that_a_workload_opens_is_cut_too(tmp_path):
 
 def test_the_options_belong_to_the_job_and_an_update_keeps_what_is_unchanged(tmp_path):
     store, out = tmp_path / "a.zarr", tmp_path / "out"
-    dataset = write_globe(store)
-    job = {"params": {"red": "tas", "nir": "pr"}, "source": {"bbox": "-42,-33,71,48", "dates": "2018-05/"}}
-    headrace.run("ndvi", store, out, part_size="4KiB", **job)
+    dataset = write_globe(store, LATITUDES[8:11], months=16)
+    job = {"params": {"red": "tas", "nir": "pr"}, "source": {"bbox": "-42,-33,31,8", "dates": "2018-05/"}}
+    headrace.run("ndvi", store, out, part_size="1B", **job)
     with pytest.raises(headrace.errors.HeadraceError, match="source option dates"):
         headrace.run("ndvi", store, out, update=True, **job | {"source": job["source"] | {"dates": 2018}})
     later = dataset[["tas", "pr"]].isel(time=[0]).assign_coords(time=pd.to_datetime(["2020-01-01"]))
     later.drop_vars(["lat", "lon"]).to_zarr(store, append_dim="time", consolidated=False)
-    result = headrace.run("ndvi", store, out, part_size="4KiB", update=True, **job)
+    result = headrace.run("ndvi", store, out, part_size="1B", update=True, **job)
     assert_as_fresh(result, "ndvi", store, **job)
     assert redone(result) < 0.5
 
@@ -229,7 +263,6 @@ def test_the_command_line_takes_them(tmp_path):
         ({"align": "nearest"}, "takes no source option 'align'"),
     ],
 )
-def test_a_refusal_names_its_cause(tmp_path, options, words):
-    write_globe(tmp_path / "a.zarr", LATITUDES[12:15], LONGITUDES[:3], months=2)
+def test_a_refusal_names_its_cause(region, options, words):
     with pytest.raises(InputError, match=words):
-        open_source(tmp_path / "a.zarr", options)
+        open_source(region, options)

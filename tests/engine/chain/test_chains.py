@@ -28,6 +28,7 @@ from support.updates import assert_as_fresh
 GREENING = "ndvi,composite,trend"
 PARAMS = {"mask": "qa", "drop_bits": 1, "period": "year", "statistics": "median"}
 SMALL_PARTS = {"part_size": "1B"}
+FEW_DAYS = range(0, 1000, 250)
 
 
 @pytest.fixture(autouse=True)
@@ -190,19 +191,24 @@ def test_an_index_a_composite_and_a_trend_take_one_read(write, tmp_path, device)
 
 def test_halos_add_up_and_saved_results_lose_them_again(write, tmp_path, device):
     steps = [Ndvi(), Focal(window=5, statistics="mean"), Lopsided(boundary="mirror")]
-    result = assert_as_one_by_one(steps, write(scenes(), y=2, x=5), tmp_path, device, ["ndvi"], **SMALL_PARTS)
+    result = assert_as_one_by_one(
+        steps, write(scenes([0, 1]), y=2, x=5), tmp_path, device, ["ndvi"], **SMALL_PARTS
+    )
     assert ways(result) == ["fused", "fused", "last"]
 
 
-@pytest.mark.parametrize("last", [Convolve(weights={"y": [1, 2, 3]}), Composite(period="year"), Trend()])
+@pytest.mark.parametrize(
+    "last", [Convolve(weights={"y": [1, 2, 3]}), Composite(period="year", statistics="max"), Trend()]
+)
 def test_the_strips_of_a_batch_join_up(last, write, tmp_path):
     steps = [Ndvi(), Focal(window=5, statistics="mean"), last]
-    assert_as_one_by_one(steps, write(scenes(), time=1, y=3, x=5), tmp_path, "cpu", batch_size="1MiB")
+    assert_as_one_by_one(steps, write(scenes(FEW_DAYS), time=2, y=3, x=5), tmp_path, "cpu", batch_size="1MiB")
 
 
 @pytest.mark.parametrize(("middle", "cause"), [(ByDate(), "along time"), (Scaled(), "earlier pass")])
 def test_what_cannot_be_fused_is_staged_and_the_run_says_so(middle, cause, write, tmp_path, device):
-    result = assert_as_one_by_one([Ndvi(), middle, Trend()], write(scenes(), time=6, y=4), tmp_path, device)
+    steps = [Ndvi(), middle, Composite(statistics="max")]
+    result = assert_as_one_by_one(steps, write(scenes(FEW_DAYS), time=2, y=4), tmp_path, device)
     (warning,) = result.card["warnings"]
     assert cause in warning
     assert ways(result) == ["fused", "staged", "last"]
@@ -231,7 +237,7 @@ def test_a_step_reads_several_before_it_and_the_source_and_may_end_in_a_table(wr
 
 @pytest.mark.parametrize(("middle", "parts"), [(Focal(statistics="mean"), 1), (ByDate(), 1), (ByDate(), 4)])
 def test_an_interrupted_chain_resumes(middle, parts, write, tmp_path):
-    steps, store = [Ndvi(), middle, Trend()], write(scenes(), time=4, y=1)
+    steps, store = [Ndvi(), middle, Composite(statistics="max")], write(scenes(FEW_DAYS, rows=4), time=2, y=1)
     with pytest.raises(KeyboardInterrupt):
         headrace.run(
             steps,
@@ -305,6 +311,8 @@ def test_verify_finds_a_wrong_value_and_an_empty_mask_is_reported(write, tmp_pat
         (GREENING, {"params": {"period": "year"}}, "composite gives median, mean"),
         ("ndvi,trend", {"params": {"trend.variable": "red"}}, "No later workload"),
         ("ndvi,trend", {"params": {"trend.variable": "nvdi"}}, "has given ndvi"),
+        ("ndvi,trend", {"chain": False}, "To let trend read the result before it, add --chain"),
+        ("ndvi,trend", {"params": {"bbox": "1,2,3,4"}}, "give -s bbox="),
         ("ndvi,trend", {"save": "calc"}, "not in the chain"),
         ("ndvi,trend", {"save": "ndvi", "chain": False}, "Add --chain"),
     ],

@@ -7,6 +7,7 @@ import xarray as xr
 import headrace
 from headrace.api.run import run_job
 from headrace.jobfile import job_of, job_spec
+from support.places import write_features
 from support.rasters import close, write_raster
 from support.updates import assert_as_fresh
 
@@ -38,7 +39,7 @@ def one_by_one(scenes, folder, device, **options):
     ("layout", "decode"), [(TILES, "host"), (TILES, "device"), ({"blockysize": 3}, "host")]
 )
 def test_interleaved_bands_are_decoded_once(layout, decode, tmp_path, device):
-    scenes, source = write_scenes(tmp_path / "scenes", range(6), **layout), {"dates": "2001-02/"}
+    scenes, source = write_scenes(tmp_path / "scenes", range(4), **layout), {"dates": "2001-02/"}
     on = "test" if (device, decode) == ("cpu", "device") else device
     options = {"params": PARAMS, "source": source, "decode": decode, "device": on}
     result = headrace.run("ndvi,composite", scenes, tmp_path / "out", chain=True, **options)
@@ -62,11 +63,12 @@ def test_a_chain_ends_in_points_or_zones(tmp_path):
     scenes = write_scenes(tmp_path / "scenes", range(4), **TILES)
     medians = one_by_one(scenes, tmp_path, "cpu")["median"]
     (tmp_path / "sites.csv").write_text("site,x,y\na,500015,4999995\nb,500225,4999815\n")
-    params = PARAMS | {"points": tmp_path / "sites.csv", "crs": "EPSG:32633", "variables": "median"}
+    params = PARAMS | {"points": tmp_path / "sites.csv", "crs": "EPSG:32633"}
     result = headrace.run(
         "ndvi,composite,sample", scenes, tmp_path / "points", params=params, chain=True, device="cpu"
     )
     close(result.table()["median"].to_numpy(), medians.values[:, [0, 18], [1, 22]].T.ravel())
+    assert result.table().column_names == ["site", "x", "y", "time", "median"]
     assert result.card["workloads"][1]["chain"] == "staged"
     assert headrace.verify(result.out, sample="all").ok
 
@@ -77,4 +79,15 @@ def test_a_chain_ends_in_points_or_zones(tmp_path):
     (tmp_path / "job.toml").write_text(f'{job}zones = "{zones}"')
     result = run_job(job_of(job_spec(tmp_path / "job.toml")))
     close(result.table()["mean"].to_numpy(), np.nanmean(medians.values.reshape(4, -1), axis=1))
+    assert len(result.card["passes"]) == 1
+
+
+def test_polygons_on_a_part_of_the_map_share_the_read_of_the_index(tmp_path, device):
+    shapely = pytest.importorskip("shapely")
+    scenes = write_scenes(tmp_path / "scenes", range(2), **TILES)
+    zones = write_features(tmp_path / "a.gpkg", [shapely.box(500_170, 4_999_810, 500_230, 4_999_900)])
+    params = {"zones": zones, "mask": "qa", "drop_bits": 1}
+    options = {"params": params, "chain": True, "save": "ndvi", "batch_size": 1, "device": device}
+    result = headrace.run("ndvi,zonal", scenes, tmp_path / "out", **options)
+    close(result.table()["mean"], result.dataset("ndvi")["ndvi"][:, 10:19, 17:23].mean(["y", "x"]))
     assert len(result.card["passes"]) == 1

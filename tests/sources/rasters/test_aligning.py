@@ -22,6 +22,7 @@ from headrace.storage.opening import format_of
 from support import ROOT, reference_data
 from support.aligning import as_dataarray, by_gdal, write_scene
 from support.commands import python
+from support.quick_runs import quick_runs  # noqa: F401
 from support.raster_routes import read_variable
 from support.runs import stop_after
 from support.updates import assert_as_fresh, redone
@@ -205,10 +206,10 @@ def test_a_chain_sees_the_same_part_as_its_steps_one_by_one(scenes, tmp_path, al
         "dates": "2020-02/" if align else "2020-02",
     }
     source["variables"] = "B4,B5"
-    first, second = {"red": "B4", "nir": "B5"}, {"variable": "ndvi"}
+    first, second = {"red": "B4", "nir": "B5"}, {"variable": "ndvi", "statistics": "mean"}
     headrace.run("ndvi", scenes, tmp_path / "ndvi", params=first, source=source)
     expected = headrace.run("focal", tmp_path / "ndvi/ndvi.zarr", tmp_path / "focal", params=second)
-    params = {f"ndvi.{k}": v for k, v in first.items()} | {"focal.variable": "ndvi"}
+    params = {f"ndvi.{k}": v for k, v in first.items()} | {f"focal.{k}": v for k, v in second.items()}
     found = headrace.run(
         ["ndvi", "focal"], scenes, tmp_path / "chain", params=params, source=source, chain=True
     )
@@ -297,16 +298,20 @@ def test_a_file_that_a_workload_opens_is_put_on_the_same_grid(scenes, tmp_path):
 
 @pytest.mark.parametrize(
     ("month", "left", "keeps"),
-    [(5, 10, True), (5, 900, False), pytest.param(0, 3, False, marks=pytest.mark.slow)],
+    [(5, 10, True), (5, 200, False), pytest.param(0, 3, False, marks=pytest.mark.slow)],
 )
-def test_an_update_equals_a_fresh_run_whether_or_not_a_scene_changes_the_grid(
-    scenes, tmp_path, month, left, keeps
-):
+def test_an_update_equals_a_fresh_run_whether_or_not_a_scene_changes_the_grid(tmp_path, month, left, keeps):
+    scenes, size = tmp_path / "scenes", {"shape": (20, 24)}
+    for earlier, (shift, top) in enumerate([(0, 0), (-33, 40), (73, -26)], start=1):
+        for band in (4, 5):
+            write_scene(
+                scenes / f"20200{earlier}01_B{band}.tif", shift, top, seed=earlier + 10 * band, **size
+            )
     job = {"params": {"red": "B4", "nir": "B5"}, "source": {"align": "bilinear", "variables": "B4,B5"}}
-    headrace.run("ndvi", scenes, tmp_path / "out", part_size="20KiB", **job)
+    headrace.run("ndvi", scenes, tmp_path / "out", part_size="4KiB", **job)
     for band in (4, 5):
-        write_scene(scenes / f"{20200501 if month else 20191201}_B{band}.tif", left, seed=band)
-    result = headrace.run("ndvi", scenes, tmp_path / "out", part_size="20KiB", update=True, **job)
+        write_scene(scenes / f"{20200501 if month else 20191201}_B{band}.tif", left, seed=band, **size)
+    result = headrace.run("ndvi", scenes, tmp_path / "out", part_size="4KiB", update=True, **job)
     assert_as_fresh(result, "ndvi", scenes, **job)
     assert (redone(result) < 0.5) == keeps
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, cube, noise
 
 JOBS = {

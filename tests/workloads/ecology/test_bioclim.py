@@ -5,6 +5,7 @@ import xarray as xr
 from headrace.sources.opening import open_source
 from headrace.workloads.ecology.bioclim import Bioclim
 from headrace.workloads.ecology.temporal.climate_units import Conversion, to_celsius, to_millimetres
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, close
 
 PREC = np.array([90.0, 0, 0, 0, 0, 10, 10, 10, 0, 0, 60, 80])

@@ -7,6 +7,7 @@ import xarray as xr
 from headrace.workloads.ecology.bioclim import Bioclim
 from support import reference_data
 from support.kernels_on_host import run_kernels_on_host
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise
 
 
@@ -45,7 +46,7 @@ def test_days_of_several_years_give_the_variables_of_their_normals(calendar, uni
     data["tasmin"][5, 0, 0] = np.nan
     expected = maps("bioclim", write(normals_of(data, data.pr.resample(time="MS").sum())))
     found = maps(
-        "bioclim", write(in_units(data, units, factor).isel(time=slice(None, None, -1)), time=400, lat=1)
+        "bioclim", write(in_units(data, units, factor).isel(time=slice(None, None, -1)), time=500, lat=1)
     )
     close(found["bio"], expected["bio"], rtol=1e-9)
 
@@ -84,3 +85,11 @@ def test_a_real_year_of_daily_model_output(maps):
     pytest.importorskip("netCDF4")
     bio = maps("bioclim", reference_data("climate/daily"))["bio"].isel(lat=10, lon=10)
     assert (round(float(bio.sel(bioclim=12))), round(float(bio.sel(bioclim=15)), 1)) == (1220, 26.1)
+
+
+@pytest.mark.parametrize("count", [12, 24])
+def test_kelvin_that_is_taken_for_celsius_is_pointed_out(count, run, write):
+    data = in_units(climate(xr.date_range("2003-01-01", periods=count, freq="MS")), "mm", 1)
+    store = write(data.rename(pr="pre"))
+    (warning,) = run("bioclim", store, temperature_units="degC")[1].card["warnings"]
+    assert "'tasmin' has temperatures such as 27" in warning

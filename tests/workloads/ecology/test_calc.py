@@ -6,12 +6,14 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import headrace
 from headrace.errors import InputError
 from headrace.workloads.ecology import calc
 from headrace.workloads.ecology.formulas.operations import FUNCTIONS, OPERATIONS
 from headrace.workloads.ecology.formulas.parsing import parse
 from support.kernels_on_host import run_kernels_on_host
 from support.nvrtc import compile_cuda
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, close, cube, scene
 
 
@@ -106,6 +108,19 @@ def test_variables_are_decoded_and_meet_by_dimension_name(maps, write):
     )
     close(found["z"], expected)
     assert (found["z"].dims, found["z"].units) == (("time", "y", "x"), "m")
+
+
+def test_a_layer_goes_by_the_name_that_sample_and_export_give_it(maps, write, tmp_path, device):
+    bio, dem = np.arange(12.0).reshape(3, 2, 2), np.float32([[1, 2], [3, 4]])
+    data = scene(dem=dem).assign(bio=(("bioclim", "y", "x"), bio)).assign_coords(bioclim=[1, 5, 12])
+    found = maps("calc", write(data, bioclim=1), formula="dem + bio_12 / (bio_1 + 10)")
+    close(found["value"], dem + bio[2] / (bio[0] + 10))
+    assert "bioclim" not in found.coords
+    params = {"variable": "bio", "window": 1, "statistics": "max", "formula": "max_12 - max_5"}
+    chained = headrace.run(
+        "focal,calc", write(data), tmp_path / "c", params=params, chain=True, device=device
+    )
+    close(chained.dataset()["value"], bio[2] - bio[1])
 
 
 def test_a_float32_equals_the_number_that_it_was_written_as(maps, write):

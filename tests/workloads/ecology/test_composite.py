@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import headrace
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, close, cube, noise
 
 STATISTICS = ("median", "mean", "min", "max", "count")

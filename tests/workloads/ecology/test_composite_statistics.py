@@ -7,6 +7,7 @@ import zarr
 
 from headrace.workloads.ecology.composite import Composite
 from support.kernels_on_host import run_kernels_on_host
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, close, cube, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

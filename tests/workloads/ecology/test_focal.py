@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 from scipy import ndimage
 
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise, scene
 
 FUNCTIONS = {"mean": np.nanmean, "std": np.nanstd, "min": np.nanmin, "max": np.nanmax}

@@ -6,6 +6,7 @@ import headrace
 from headrace.jobfile import job_of, job_spec
 from headrace.workloads.ecology import composite, masks, trend
 from support.nvrtc import compile_cuda
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, cube, noise, write_raster
 
 SHAPE = (5, 6, 7)
@@ -13,9 +14,9 @@ FLAGS = np.random.default_rng(1).integers(0, 32, SHAPE)
 JOBS = {
     "ndvi": {"red": "v", "nir": "w"},
     "calc": {"formula": "v - w"},
-    "composite": {"variable": "v"},
+    "composite": {"variable": "v", "statistics": "median,count"},
     "trend": {"variable": "v"},
-    "focal": {"variable": "v"},
+    "focal": {"variable": "v", "statistics": "mean"},
 }
 
 
@@ -36,8 +37,8 @@ def test_masking_by_bit_equals_blanking_the_input(workload, maps, write):
 def test_a_mask_of_another_store_is_matched_by_its_coordinates(workload, maps, write):
     land = scenes(land=FLAGS % 3)[["land"]].isel(time=0, drop=True)
     other = write(land.isel(y=slice(None, None, -1)).transpose("x", "y"))
-    found = maps(workload, write(scenes(), y=4), mask=f"{other}/land", keep=[1, 2], variable="v")
-    xr.testing.assert_equal(found, maps(workload, write(scenes(FLAGS[0] % 3 > 0)), variable="v"))
+    found = maps(workload, write(scenes(), y=4), mask=f"{other}/land", keep=[1, 2], **JOBS[workload])
+    xr.testing.assert_equal(found, maps(workload, write(scenes(FLAGS[0] % 3 > 0)), **JOBS[workload]))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,9 @@ def test_a_mask_of_another_store_is_matched_by_its_coordinates(workload, maps, w
 )
 def test_bits_of_every_type(flags, params, counted, maps, write):
     store = write(cube(np.ones((1, 1, 3)), after([0]), qa=flags[None, None]))
-    assert maps("composite", store, mask="qa", **params)["count"].values.tolist() == [counted]
+    assert maps("composite", store, mask="qa", statistics="count", **params)["count"].values.tolist() == [
+        counted
+    ]
 
 
 def test_a_mask_in_a_geotiff_is_found_from_any_folder(tmp_path, monkeypatch):
@@ -75,7 +78,9 @@ def test_masks_that_cannot_work_are_refused(write, refusal):
 
 
 def test_bits_that_drop_everything_are_reported(run, write):
-    _, result = run("focal", write(scenes(qa=FLAGS | 8)), variable="v", mask="qa", drop_bits=3)
+    store = write(scenes(qa=np.float32(FLAGS | 8)))
+    _, result = run("focal", store, mask="qa", drop_bits=[3, 16], **JOBS["focal"])
+    assert any("not their values" in warning for warning in result.card["warnings"])
     assert any("keeps no value anywhere" in warning for warning in result.card["warnings"])
 
 

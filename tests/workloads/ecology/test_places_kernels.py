@@ -18,6 +18,7 @@ from headrace.workloads.ecology.places.outlines import make_outlines
 from support import ROOT
 from support.nvrtc import compile_cuda
 from support.places import on_utm
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise
 
 ROWS, COLUMNS = 40, 150
@@ -55,7 +56,9 @@ def statistics(values, shares, areas):
 @pytest.mark.parametrize("weights", ["none", "area"])
 @pytest.mark.parametrize("zones", ["boxes.gpkg", "parcels"])
 def test_zonal_weights_by_share_and_area_under_a_mask_of_bits(run, write, monkeypatch, zones, weights):
-    monkeypatch.setattr(zonal, "read_zones", lambda *_, **__: SimpleNamespace(ids=np.arange(len(BOXES))))
+    monkeypatch.setattr(
+        zonal, "read_zones", lambda *_, **__: SimpleNamespace(ids=np.arange(len(BOXES)), path="a")
+    )
     monkeypatch.setattr(zonal, "rings_on", lambda *_: box_rings())
     monkeypatch.setattr(zonal, "cell_areas", lambda _: CellAreas(HEIGHTS, WIDTHS))
     values, random = noise((3, ROWS, COLUMNS), 0.2), np.random.default_rng(0)

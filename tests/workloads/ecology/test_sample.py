@@ -9,6 +9,7 @@ import headrace
 from headrace.errors import InputError
 from headrace.formats.places.points import read_points
 from support.places import LEFT, STEP, TOP, on_globe, on_utm, write_features
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise, write_raster
 
 shapely, pyproj = pytest.importorskip("shapely"), pytest.importorskip("pyproj")
@@ -64,6 +65,10 @@ def test_archives_workbooks_and_vector_files_give_the_same_points(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     x, y, sites = np.array([6.5, -3.75]), np.array([49.25, -12.5]), np.array(["Mühle", "007"], object)
     pyogrio.raw.write(tmp_path / "a.xlsx", None, [sites, x, y], ["site", "lon", "lat"])
+    # A sheet of nothing but text, whose header GDAL would not find by itself, with an empty row.
+    texts = [np.insert(cells.astype(str), 1, "").astype(object) for cells in (sites, x, y)]
+    for name in ("text.xlsx", "text.ods"):
+        pyogrio.raw.write(tmp_path / name, None, texts, ["site", "lon", "lat"])
     write_features(tmp_path / "a.gpkg", list(shapely.points(x, y)), "EPSG:4326", site=list(sites))
     for path in tmp_path.iterdir():
         points = points_in(path)
@@ -89,6 +94,8 @@ def test_own_columns_keep_their_digits(tmp_path):
         ("lon,lat\n", "holds no points"),
         ("lon,lat\n,\n", "no point with both coordinates"),
         ("a,b\n1,2\n", "no columns named longitude and latitude.*x_column"),
+        ("Survey 2020,,\nsite,lon,lat\na,1,2\n", "not in its first row"),
+        ('"lon" "lat"\n1 2\n', "only one column"),
         ("lon,long,lat\n1,2,3\n", "several columns of coordinates"),
         ("lon,lat\n6,5,49,25\n", "has 4 cells, not 2"),
         ('lon,lat,note\n1,2,"a\n3,4,b\n', "never closed"),
@@ -174,6 +181,11 @@ def test_points_off_the_map_are_explained(run, write, refusal, tmp_path):
     assert np.isnan(result.table()["v"]).tolist() == [True, True]
     assert "the map spans x 5 to 7" in result.card["warnings"][0]
     assert "'v' has no CRS" in refusal("sample", write(on_utm(None, v=noise((2, 2)))), points=swapped)
+    land = on_globe(np.where(np.arange(36) < 2, np.ones((18, 1)), np.nan))
+    (warning,) = run("sample", write(land), points=saved(tmp_path, "lon,lat\n49,6\n48,7\n5,47\n"))[1].card[
+        "warnings"
+    ]
+    assert warning.startswith("2 of 3 points on the map lie where it has no value")
     bare = write_features(tmp_path / "a.shp", [shapely.Point(6, 49)], None)
     assert "a.shp has no CRS" in refusal("sample", store, points=bare)
 

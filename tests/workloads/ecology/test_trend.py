@@ -5,6 +5,7 @@ from scipy import stats
 
 from headrace.workloads.ecology.temporal.short_trends import MOST_DATES, fit_short_rows
 from headrace.workloads.ecology.temporal.theil_sen import fit_rows
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import after, close, cube, noise
 
 NAMES = ("slope", "intercept", "tau", "z", "p", "s", "n")

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from headrace.formats.places.map_grid import MapAxis, MapGrid
 from headrace.formats.places.polygons import Zones, rings_on
 from headrace.workloads.ecology.places import outlines
 from support.places import LEFT, STEP, TOP, UTM, on_globe, on_utm, write_features
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise, write_raster
 
 shapely, pyproj = pytest.importorskip("shapely"), pytest.importorskip("pyproj")
@@ -145,6 +147,7 @@ def test_polygons_cross_either_seam_of_a_global_map(table, write, tmp_path, firs
     store = write(dataset, lon=10)
     found = table(store, write_features(tmp_path / "a.gpkg", shapes, "EPSG:4326"))
     close(found[["count", "min", "max"]], [[3.5, -25, 5], [3, -175, 175], [648, -175, 175]])
+    assert "beyond the edge" not in found.attrs["warnings"]
     pacific = projected(shapely.box(171, 1, 199, 9), "EPSG:3832", "EPSG:4326")
     close(table(store, write_features(tmp_path / "b.gpkg", [pacific], "EPSG:3832"))["count"], [2.8 * 0.8])
 
@@ -226,6 +229,20 @@ def test_each_remedy_that_a_message_offers_works(table, small, write, refusal, t
     zones.write_text("junk")
     assert "Cannot read" in refusal("zonal", small, zones=zones)
     assert "There is no file" in refusal("zonal", small, zones="absent.shp")
+
+
+def test_a_zipped_folder_is_read_and_a_polygon_over_the_maps_edge_is_named(table, small, tmp_path):
+    (tmp_path / "districts").mkdir()
+    write_features(tmp_path / "districts/a.shp", [SQUARE, SQUARE.buffer(15), SQUARE.buffer(30)])
+    found = table(small, shutil.make_archive(tmp_path / "a", "zip", tmp_path, "districts"))
+    assert found["count"].tolist()[::2] == [4, 16]
+    assert f"Zone 2 of {tmp_path / 'a.zip'} has a part beyond the edge" in found.attrs["warnings"]
+
+
+def test_polygons_that_lie_only_at_sea_are_pointed_out(table, write, tmp_path):
+    land = write(on_globe(np.where(np.arange(36) < 2, np.ones((18, 1)), np.nan)))
+    found = table(land, write_features(tmp_path / "a.gpkg", [shapely.box(49, -6, 50, 7)], "EPSG:4326"))
+    assert "not swapped" in found.attrs["warnings"]
 
 
 def test_a_border_that_crosses_itself_by_a_hair_is_repaired_with_a_warning(table, small, tmp_path):
