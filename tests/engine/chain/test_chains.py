@@ -198,7 +198,12 @@ def test_halos_add_up_and_saved_results_lose_them_again(write, tmp_path, device)
 
 
 @pytest.mark.parametrize(
-    "last", [Convolve(weights={"y": [1, 2, 3]}), Composite(period="year", statistics="max"), Trend()]
+    "last",
+    [
+        Convolve(weights={"y": [1, 2, 3]}),
+        Composite(period="year", statistics="max"),
+        pytest.param(Trend(), marks=pytest.mark.slow),
+    ],
 )
 def test_the_strips_of_a_batch_join_up(last, write, tmp_path):
     steps = [Ndvi(), Focal(window=5, statistics="mean"), last]
@@ -235,7 +240,10 @@ def test_a_step_reads_several_before_it_and_the_source_and_may_end_in_a_table(wr
     assert len(result.card["passes"]) == 1
 
 
-@pytest.mark.parametrize(("middle", "parts"), [(Focal(statistics="mean"), 1), (ByDate(), 1), (ByDate(), 4)])
+@pytest.mark.parametrize(
+    ("middle", "parts"),
+    [(Focal(statistics="mean"), 1), pytest.param(ByDate(), 1, marks=pytest.mark.slow), (ByDate(), 4)],
+)
 def test_an_interrupted_chain_resumes(middle, parts, write, tmp_path):
     steps, store = [Ndvi(), middle, Composite(statistics="max")], write(scenes(FEW_DAYS, rows=4), time=2, y=1)
     with pytest.raises(KeyboardInterrupt):
@@ -251,6 +259,8 @@ def test_an_interrupted_chain_resumes(middle, parts, write, tmp_path):
     before = markers(tmp_path / "chain")
     result = assert_as_one_by_one(steps, store, tmp_path, "cpu", **SMALL_PARTS)
     assert result.card["parts_resumed"] == len(before) > 0
+    # A staged workload has two parts, so that after four the run stops in the pass that reads it.
+    assert len({path.parent for path in before}) == (2 if parts == 4 else 1)
     assert before.items() <= markers(result.out).items()
 
 

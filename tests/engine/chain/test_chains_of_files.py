@@ -36,7 +36,8 @@ def one_by_one(scenes, folder, device, **options):
 
 
 @pytest.mark.parametrize(
-    ("layout", "decode"), [(TILES, "host"), (TILES, "device"), ({"blockysize": 3}, "host")]
+    ("layout", "decode"),
+    [pytest.param(TILES, "host", marks=pytest.mark.slow), (TILES, "device"), ({"blockysize": 3}, "host")],
 )
 def test_interleaved_bands_are_decoded_once(layout, decode, tmp_path, device):
     scenes, source = write_scenes(tmp_path / "scenes", range(4), **layout), {"dates": "2001-02/"}

@@ -44,9 +44,13 @@ def table(run):
     return table
 
 
-@pytest.fixture
-def small(write):
-    return write(on_utm(v=np.arange(16.0).reshape(4, 4)), y=2, x=2)
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    path = tmp_path_factory.mktemp("small") / "in.zarr"
+    on_utm(v=np.arange(16.0).reshape(4, 4)).to_zarr(
+        path, encoding={"v": {"chunks": (2, 2)}}, consolidated=False
+    )
+    return path
 
 
 CORNERS = st.tuples(
