@@ -13,7 +13,7 @@ from headrace.source import Source
 from headrace.workload import Batch, Finished, Plan, Room
 from headrace.workloads.molecular.pairwise.rmsd import PairwiseAnalysis, compare_on_cpu, compare_on_gpu
 from headrace.workloads.molecular.pairwise.rmsd_cpu import NO_CLUSTER, gromos_clusters
-from headrace.workloads.molecular.results.kept import frame_by_frame, keyed_by_frame
+from headrace.workloads.molecular.results.kept import frame_by_frame, kept_bytes, keyed_by_frame
 from headrace.workloads.molecular.results.room import DISK_COPIES
 from headrace.workloads.molecular.toolkit.analysis import series_chart
 from headrace.workloads.molecular.toolkit.system import System
@@ -56,7 +56,7 @@ class Cluster(PairwiseAnalysis):
                 "superposition": "of each pair; least squares, unweighted; no reflection",
             },
             tables=("sizes",),
-            partial_bytes=functools.partial(_bit_bytes, len(system.frames)),
+            partial_bytes=functools.partial(kept_bytes, 8 * _words(len(system.frames))),
             finish_in_slices=True,
         )
 
@@ -83,17 +83,19 @@ class Cluster(PairwiseAnalysis):
         table["share"] = sizes / max(sizes.sum(), 1)
         columns = labels | {"cluster": clusters, "is_center": is_center}
         finished = self.finished(columns, merged, f"Their cluster is {NO_CLUSTER}.")
-        return replace(finished, facts={**finished.facts, "clusters": len(sizes)}, tables={"sizes": table})
+        warnings, facts = list(finished.warnings), {**finished.facts, "clusters": len(sizes)}
+        if len(sizes) > 1 and sizes.max() == 1:
+            warnings.append(
+                f"cluster: no two frames are within cutoff={self.cutoff:g} Å, so each is a cluster of its own. "
+                "Raise the cutoff. It is in Å, not nm."
+            )
+        return replace(finished, facts=facts, warnings=warnings, tables={"sizes": table})
 
 
 def _words(frames: int) -> int:
     return -(-frames // 64)
 
 
-def _bit_bytes(frames: int, rows: int) -> int:
-    return 8 * (_words(frames) + 1) * rows
-
-
 def _room(frames: int) -> Room:
-    bit_bytes = _bit_bytes(frames, frames)
+    bit_bytes = kept_bytes(8 * _words(frames), frames)
     return Room(bit_bytes * 9 // 8 + _FINISH_FRAME_BYTES * frames, 0, DISK_COPIES * bit_bytes)

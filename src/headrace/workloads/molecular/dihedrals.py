@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from headrace.errors import InputError
 from headrace.formats.trajectories.structures import Indices
@@ -17,6 +17,7 @@ from headrace.workloads.molecular.results.kept import (
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
+    kept_bytes,
     keyed_by_frame,
 )
 from headrace.workloads.molecular.results.room import DISK_COPIES
@@ -54,7 +55,7 @@ class Dihedrals(TrajectoryAnalysis):
 
     select: Selection = "protein"
     """Any atoms of the residues to report: indices or an MDAnalysis selection."""
-    kinds: Annotated[tuple[Kind, ...], Field(min_length=1)] = ("phi", "psi")
+    kinds: tuple[Kind, ...] = ("phi", "psi")
     """Some of `phi`, `psi`, `omega` and `chi1`."""
     periodic: bool = True
     """Whether bonds are minimum-image where there is a box."""
@@ -63,6 +64,8 @@ class Dihedrals(TrajectoryAnalysis):
     @classmethod
     def _each_once(cls, kinds: Any) -> Any:
         names = [name.strip() for name in kinds.split(",")] if isinstance(kinds, str) else kinds
+        if names in ([], ()):
+            raise ValueError("name at least one of phi, psi, omega and chi1")
         return tuple(dict.fromkeys(map(str, names))) if isinstance(names, list | tuple) else names
 
     def plan(self, source: Source) -> Plan:
@@ -84,7 +87,7 @@ class Dihedrals(TrajectoryAnalysis):
             attrs={"units": {"time": "ps", **dict.fromkeys(self.kinds, "degree")}, "sign": "IUPAC"},
             frame_scratch_bytes=24 * angles,
             core_bytes_per_second=frame_bytes / (6e-8 * angles),
-            partial_bytes=functools.partial(_kept_bytes, angles),
+            partial_bytes=functools.partial(kept_bytes, _ANGLE_BYTES * angles),
             finish_in_slices=True,
             check_room=FrameLimit(self.name, system.frames, functools.partial(_room, angles, len(residues))),
         )
@@ -128,9 +131,7 @@ def _quartets(chemistry: Chemistry, atoms: Indices, kinds: tuple[Kind, ...]) -> 
     return own, np.stack([by_kind[kind] for kind in kinds], axis=2).reshape(4, -1)
 
 
-def _kept_bytes(angles: int, frames: int) -> int:
-    return frames * (_ANGLE_BYTES * angles + 8)
-
-
 def _room(angles: int, residues: int, frames: int) -> Room:
-    return Room(0, 0, (DISK_COPIES + 1) * _kept_bytes(angles, frames) + frames * residues * _LABEL_BYTES)
+    return Room(
+        0, 0, (DISK_COPIES + 1) * kept_bytes(_ANGLE_BYTES * angles, frames) + frames * residues * _LABEL_BYTES
+    )

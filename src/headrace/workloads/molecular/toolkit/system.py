@@ -36,6 +36,7 @@ from headrace.workloads.molecular.toolkit.weights import Weighting, Weights
 
 _USUAL_SCRATCH = 12.0  # float64 positions are twice the stored ones, and array code makes a few copies
 _FLATTEST_BOX = 1000
+_LONGEST_BOND_TO_HYDROGEN_ANGSTROMS = 1.6  # S-H is 1.34
 _NARROWEST_BOX_ANGSTROMS = 2.0  # Some programs write a cube of 1 Å where there is no box.
 
 
@@ -43,11 +44,20 @@ _NARROWEST_BOX_ANGSTROMS = 2.0  # Some programs write a cube of 1 Å where there
 class Fit:
     """How frames are laid on a reference. `System.fit` makes one, for `System.plan`."""
 
-    reference: Floats
-    """The reference's positions of the measured atoms, in Å, with the centre of the fitted atoms at the origin."""
+    fitted: Group
+    measured: Group
     superposition: Superposition
     constants: Mapping[str, NDArray[Any]]
     splits: Splits
+    attrs: Mapping[str, Any]
+    """What a result must say of its weights."""
+    revision: int
+    """2 where version 0.1.0 would have fitted otherwise. See `Plan.revision`."""
+
+    @property
+    def reference(self) -> Floats:
+        """The reference's positions of the measured atoms, in Å, with the centre of the fitted atoms at the origin."""
+        return (self.measured.reference - self.fitted.centre) * self.superposition.angstroms
 
 
 class System:
@@ -116,6 +126,27 @@ class System:
                 f"{atoms[~in_polymer][0]}. If they are calcium, select 'protein and name CA'."
             )
 
+    def check_cutoff(self, angstroms: float, parameter: str) -> None:
+        """Refuse a distance that the box is too narrow for, and warn of one that looks like nanometres."""
+        self.space.check_cutoff(angstroms, parameter)
+        self.warn_of_nanometres(angstroms, parameter)
+
+    def warn_of_nanometres(self, angstroms: float, parameter: str, least_usual: float = 1.0) -> None:
+        """GROMACS and mdtraj take nanometres, and such a number would quietly find nothing here."""
+        if 0 < angstroms < least_usual:
+            self.trajectory.source.warn(
+                f"{self._name}: {parameter}={angstroms:g} is in Å, like every length. If you meant {angstroms:g} nm, "
+                f"give {10 * angstroms:g}."
+            )
+
+    def guess_bonds(self, hydrogens: Indices, heavy_atoms: Indices) -> Indices:
+        """Rows of a hydrogen and the nearest heavy atom in the first frame, where that is as near as a bond."""
+        frame = self.frame(self.frames[0])
+        near = frame.neighbours(_LONGEST_BOND_TO_HYDROGEN_ANGSTROMS, hydrogens, heavy_atoms)
+        pairs = np.column_stack([hydrogens[near.first], heavy_atoms[near.second]])
+        pairs = pairs[np.argsort(frame.distances(pairs[:, 0], pairs[:, 1], near.frames), kind="stable")]
+        return np.asarray(pairs[np.unique(pairs[:, 0], return_index=True)[1]])
+
     def frame(self, number: int = 0) -> Frames:
         """One frame of the trajectory, whatever `start` is, on the host."""
         first = frame_number(self.trajectory, number)
@@ -154,11 +185,11 @@ class System:
     def fit_of(self, chosen: list[Chosen], reference: int | Path, weights: Weights = "none") -> Fit:
         """As `fit`, for the atoms to superpose and then perhaps those to measure."""
         weighting = Weighting(self.topology, np.concatenate([each.atoms for each in chosen]), weights)
-        places, splits, _ = find_reference(self.topology, reference, chosen)
+        places, splits, corrected = find_reference(self.topology, reference, chosen)
         fitted, measured = (Group(chosen[i].atoms, weighting.of(chosen[i].atoms), places[i]) for i in (0, -1))
-        angstroms = self.trajectory.angstroms
-        superposition, constants = Superposition.prepare(fitted, measured, angstroms)
-        return Fit((measured.reference - fitted.centre) * angstroms, superposition, constants, splits)
+        superposition, constants = Superposition.prepare(fitted, measured, self.trajectory.angstroms)
+        revision = 2 if splits.mender or corrected or weighting.corrected else 1
+        return Fit(fitted, measured, superposition, constants, splits, weighting.attrs, revision)
 
     def plan(
         self,
@@ -203,7 +234,7 @@ class System:
                 )
             splits = find_splits(self.topology, whole)
         positions = trajectory.input
-        if atoms is not None and not splits.mender and not splits.constants:  # Both look at other atoms.
+        if atoms is not None and not splits.looks_at_other_atoms:
             positions = replace(positions, used={"atom": atoms})
         given: dict[str, Any] = {"compute_scratch": _USUAL_SCRATCH}
         if frame_scratch_bytes is not None:
