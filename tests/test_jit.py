@@ -58,21 +58,29 @@ def test_arrays_of_any_layout_tuples_and_numbers_arrive_as_python_has_them():
 def test_code_is_compiled_again_only_for_other_types_or_a_damaged_file(compilations):
     assert [jit.entry(next_number)(number) for number in (1, 2, 2.5)] == [2, 3, 3.5]
     assert len(compilations) == 2
-    for path in cache.folder().iterdir():
+    for path in cache.loops().folder.iterdir():
         path.write_bytes(path.read_bytes()[:-1])
     assert (jit.entry(next_number)(1), len(compilations)) == (2, 3)
 
 
-def test_code_runs_where_no_folder_can_keep_it(compilations, monkeypatch, tmp_path):
+def test_code_that_its_folder_cannot_keep_goes_to_a_private_one_or_gives_a_warning(
+    compilations, monkeypatch, tmp_path, caplog
+):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert [jit.entry(next_number)(1) for _ in range(2)] == [2, 2]
-    assert len(compilations) == 2
+    assert (len(compilations), caplog.messages) == (1, [])
+
+    cache.loops().writable_folder().chmod(0o777)  # What others can write to is not run.
+    assert (jit.entry(next_number)(1), len(compilations)) == (2, 2)
+    (warning,) = caplog.messages
+    assert all(words in warning for words in (str(tmp_path / "file"), "NUMBA_CACHE_DIR"))
 
 
 def test_code_that_needs_numbas_runtime_is_not_kept_for_processes_without_it(compilations):
     assert jit.entry(lambda number: math.frexp(number)[1])(8.0) == 4
-    assert not list(cache.folder().glob("*"))
+    assert not list(cache.loops().folder.glob("*"))
 
 
 @pytest.mark.parametrize("file", ["native/checksum.py", "native/job.py", "headrace/pieces.py"])

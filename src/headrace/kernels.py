@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import threading
-import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from headrace.code_cache import CodeCache
 
 OPTIONS = ("--std=c++17",)
 
@@ -33,7 +34,6 @@ _C_TYPES = {
     "f8": "double",
 }
 _DEFAULT_SHARED_BYTES = 48 << 10
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def c_type(dtype: DTypeLike) -> str:
@@ -132,7 +132,7 @@ def is_compiled(source: CudaSource, macros: Mapping[str, object]) -> bool:
 
     # Not a daemon: it takes a second, and only a compilation that ends is kept for the next process.
     thread = threading.Thread(target=load, name="headrace NVRTC")
-    if _compilers.setdefault((text, device), thread) is thread and not _saved_path(text).exists():
+    if _compilers.setdefault((text, device), thread) is thread and not _cache().find(_saved_name(text)):
         thread.start()
     return not _compilers[text, device].is_alive()
 
@@ -195,31 +195,28 @@ def _module(text: str, device: int) -> Any:
     return _modules[text, device]
 
 
-def _saved_path(text: str) -> Path:
-    """Where its code for the current device is kept for later processes: beside CuPy's own kernels."""
+def _cache() -> CodeCache:
+    """Code is kept for later processes beside CuPy's own kernels."""
+    folder = os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache"
+    return CodeCache(Path(os.path.expanduser(folder)), "CUPY_CACHE_DIR")  # noqa: PTH111 (There may be no home.)
+
+
+def _saved_name(text: str) -> str:
+    """Of its code for the current device."""
     import cupy
 
     target = cupy.cuda.Device().compute_capability, cupy.cuda.nvrtc.getVersion(), cupy.__version__
-    digest = hashlib.sha256(repr((text, OPTIONS, target)).encode()).hexdigest()
-    folder = Path(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache")
-    return Path(os.path.expanduser(folder), f"headrace-{digest}.cubin")  # noqa: PTH111 (There may be no home.)
+    return f"headrace-{hashlib.sha256(repr((text, OPTIONS, target)).encode()).hexdigest()}.cubin"
 
 
 def _machine_code(text: str) -> bytes:
     import cupy
 
-    path = _saved_path(text)
-    with contextlib.suppress(OSError):
-        saved = path.read_bytes()
-        checksum, code = saved[:_CHECKSUM_BYTES], saved[_CHECKSUM_BYTES:]
-        if checksum == hashlib.sha256(code).digest():
-            return code
-    code = bytes(cupy.cuda.compiler.compile_using_nvrtc(text, OPTIONS)[0])
-    with contextlib.suppress(OSError):  # Without the file, the next process compiles again.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f"headrace-{uuid.uuid4().hex}.tmp")
-        temporary.write_bytes(hashlib.sha256(code).digest() + code)
-        temporary.replace(path)
+    cache, name = _cache(), _saved_name(text)
+    code = cache.find(name)
+    if code is None:
+        code = bytes(cupy.cuda.compiler.compile_using_nvrtc(text, OPTIONS)[0])
+        cache.keep(name, code)
     return code
 
 

@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import json
-import os
 import platform
 import shutil
 from typing import Annotated, Any
@@ -17,7 +16,8 @@ from headrace.units import format_bytes
 
 _EXTRAS = {
     "molecular": ("MDAnalysis", "rdkit"),
-    "geo": ("rioxarray", "netCDF4", "h5py", "tifffile", "pyogrio", "shapely"),
+    "geo": ("rioxarray", "netCDF4", "h5py", "tifffile", "pyogrio", "pyproj", "shapely"),
+    "models": ("sklearn", "joblib"),
 }
 _LIBRARIES = ("numpy", "zarr", "numba", "prefect", "distributed")
 
@@ -163,7 +163,7 @@ def _try_a_kernel(label: str, install: str) -> str:
 def _extra(extra: str) -> str:
     if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
         return f"{' and '.join(missing)} missing; install with: {install_command(extra)}"
-    return _versions(*_EXTRAS[extra])
+    return _versions(*(name.replace("sklearn", "scikit-learn") for name in _EXTRAS[extra]))
 
 
 def _loops() -> dict[str, str]:
@@ -171,9 +171,11 @@ def _loops() -> dict[str, str]:
     from headrace.sources.compiling import compile_loops
 
     compile_loops()
-    if cache.folder().is_dir() and os.access(cache.folder(), os.W_OK):
-        return {"reading loops": f"compiled, and kept in {cache.folder()}"}
-    return {"reading loops": f"cannot be kept in {cache.folder()}; set NUMBA_CACHE_DIR to a writable folder"}
+    if folder := cache.loops().writable_folder():
+        return {"reading loops": f"compiled, and kept in {folder}"}
+    return {
+        "reading loops": f"cannot be kept in {cache.loops().folder}; set NUMBA_CACHE_DIR to a writable folder"
+    }
 
 
 def _prefect() -> dict[str, str]:

@@ -7,44 +7,35 @@ import marshal
 import os
 import re
 import sys
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from headrace.code_cache import CodeCache, checked, with_checksum
 from headrace.jit.calling import MachineCode, Signature, llvm, processor
 
 _IMPORT = re.compile(r"^from (headrace[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _TURN_SECONDS = 120
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def folder() -> Path:
+def loops() -> CodeCache:
     caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(caches), "headrace", "compiled")  # noqa: PTH111 (There may be no home.)
+    folder = Path(os.path.expanduser(caches), "headrace", "compiled")  # noqa: PTH111 (There may be no home.)
+    return CodeCache(folder, "NUMBA_CACHE_DIR")
 
 
-def path_of(function: Callable[..., Any], signature: Signature) -> Path:
+def name_of(function: Callable[..., Any], signature: Signature) -> str:
     settings = llvm().llvm_version_info, processor(), os.environ.get("NUMBA_BOUNDSCHECK")
     key = function.__qualname__, signature, _sources_digest(function.__module__), settings
-    name = f"{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
-    return folder() / name
+    return f"{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
 
 def find(function: Callable[..., Any], signature: Signature) -> MachineCode | None:
-    try:
-        return from_bytes(path_of(function, signature).read_bytes())
-    except OSError:
-        return None
+    return _loaded(loops().find(name_of(function, signature)))
 
 
 def keep(function: Callable[..., Any], signature: Signature, code: MachineCode) -> None:
-    path = path_of(function, signature)
-    with contextlib.suppress(OSError):  # Without the file, the next process compiles again.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
-        temporary.write_bytes(to_bytes(code))
-        temporary.replace(path)
+    loops().keep(name_of(function, signature), marshal.dumps(tuple(code)))
 
 
 @contextlib.contextmanager
@@ -52,22 +43,26 @@ def turn_to_compile(function: Callable[..., Any], signature: Signature) -> Itera
     """Of workers that start together, one compiles, and the others then find its code."""
     import filelock
 
+    folder = loops().writable_folder()
     with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):  # Without a lock, each compiles.
-            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(f"{path_of(function, signature)}.lock", _TURN_SECONDS))
+        if folder:
+            lock = filelock.FileLock(folder / f"{name_of(function, signature)}.lock", _TURN_SECONDS)
+            with contextlib.suppress(OSError, NotImplementedError):  # Without a lock, each compiles.
+                held.enter_context(lock)
         yield
 
 
 def to_bytes(code: MachineCode) -> bytes:
-    content = marshal.dumps(tuple(code))
-    return hashlib.sha256(content).digest() + content
+    return with_checksum(marshal.dumps(tuple(code)))
 
 
-def from_bytes(saved: bytes) -> MachineCode | None:
+def from_bytes(sent: bytes) -> MachineCode | None:
     """None if they are cut short or damaged."""
-    checksum, content = saved[:_CHECKSUM_BYTES], saved[_CHECKSUM_BYTES:]
-    return MachineCode(*marshal.loads(content)) if checksum == hashlib.sha256(content).digest() else None
+    return _loaded(checked(sent))
+
+
+def _loaded(marshalled: bytes | None) -> MachineCode | None:
+    return MachineCode(*marshal.loads(marshalled)) if marshalled else None
 
 
 @functools.cache

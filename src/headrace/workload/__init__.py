@@ -1,0 +1,30 @@
+"""The contract between an analysis and the engine.
+
+A workload plans once and computes batch by batch. Reading, streams, merging and checkpoints are not its job.
+"""
+
+from headrace.workload.base import MODEL_TOLERANCE, Tolerance, Workload, has_setup
+from headrace.workload.batch import Array, Batch, Device
+from headrace.workload.finished import BlockTable, Columns, Finished
+from headrace.workload.plan import Boundary, Chart, Input, Plan, Room
+from headrace.workload.tunable import Tunable, tunables
+
+__all__ = [
+    "MODEL_TOLERANCE",
+    "Array",
+    "Batch",
+    "BlockTable",
+    "Boundary",
+    "Chart",
+    "Columns",
+    "Device",
+    "Finished",
+    "Input",
+    "Plan",
+    "Room",
+    "Tolerance",
+    "Tunable",
+    "Workload",
+    "has_setup",
+    "tunables",
+]
