@@ -26,6 +26,8 @@ import rasterio
 import shapely
 
 import headrace
+from headrace.kernels import wait_for_kernels
+from headrace.sources.compiling import compile_loops
 from headrace.units import format_bytes
 
 CRS, LEFT, TOP, STEP = "EPSG:32633", 400_000, 5_000_000, 10
@@ -90,11 +92,20 @@ def by_exactextract(paths, zones, strategy):
     return found, time.process_time() - begun
 
 
+def warm_up(_):
+    """The peer's imports are not timed. The wait lets every process take one of these calls."""
+    import exactextract  # noqa: F401
+    import pandas  # noqa: F401
+
+    time.sleep(1)
+
+
 def zonal(folder, options):
     paths, zones = write_scenes(folder / "scenes", options.dates, options.side), folder / "zones.gpkg"
     write_zones(zones, options.polygons, options.side)
     job = {"params": {"zones": zones}, "device": options.device}
     headrace.run("zonal", paths[:2], folder / "warm", **job)
+    wait_for_kernels()
     begun, processor = time.perf_counter(), time.process_time()
     table = headrace.run("zonal", paths, folder / "out", **job).table()
     ours = {"wall": time.perf_counter() - begun, "processor": time.process_time() - processor}
@@ -103,7 +114,7 @@ def zonal(folder, options):
     cores = min(options.processes or len(os.sched_getaffinity(0)), len(paths))
     shares = [list(share) for share in np.array_split(paths, cores)]
     with ProcessPoolExecutor(cores, get_context("spawn")) as pool:
-        list(pool.map(time.sleep, [1] * cores))  # Starting the processes is not timed.
+        list(pool.map(warm_up, range(cores)))
         begun = time.perf_counter()
         found, seconds = zip(
             *pool.map(by_exactextract, shares, [zones] * cores, [strategy] * cores), strict=True
@@ -166,6 +177,7 @@ def main(arguments=None):
     parser.add_argument("--processes", type=int, help="for exactextract; by default one for each core")
     parser.add_argument("--folder", type=Path)
     options = parser.parse_args(arguments)
+    compile_loops()  # Otherwise the slower routes of a first run would be timed.
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         return {name: JOBS[name](Path(folder, name), options) for name in options.jobs}
 
