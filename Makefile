@@ -6,14 +6,16 @@ BIN := .venv/bin
 # The cards are asked only when something is installed.
 CUDA = $(shell $(PYTHON) -I src/headrace/devices/cuda/cards.py 2>/dev/null)
 COMMA := ,
-PROJECT = -e '.[molecular,geo,dev$(addprefix $(COMMA),$(CUDA))]'
+# `make CONSTRAINTS=` takes the newest versions in place of those that the tests passed on.
+CONSTRAINTS = constraints.txt
+PROJECT = $(addprefix -c ,$(CONSTRAINTS)) -e '.[molecular,geo,dev$(addprefix $(COMMA),$(CUDA))]'
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo test test-slow test-all lint clean
 
 setup: .venv/ready
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
 		sys.exit('headrace needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)')"
 	$(PYTHON) -m venv .venv

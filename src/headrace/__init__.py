@@ -1,4 +1,4 @@
-"""Stream Zarr arrays through a GPU as fast as the machine can feed it.
+"""Take trajectories, rasters, compounds and Zarr through a GPU, as fast as the machine can feed it.
 
 Names load on first use, so importing headrace costs nothing and imports neither Prefect nor CuPy.
 """
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from headrace.workloads.functions import over_rows as over_rows
     from headrace.workloads.functions import over_tiles as over_tiles
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Batch": "workload",

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import json
 import shlex
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -103,19 +104,42 @@ def users_code(what: str, refusal: type[HeadraceError] = WorkloadError) -> Itera
 
 
 def install_command(extra: str) -> str:
-    """The pip command that adds an extra, from wherever this copy of headrace was installed."""
+    """The command that adds an extra to this environment, from wherever this copy of headrace was installed."""
+    return shlex.join([*_installer(), *_with_extra(extra)])
+
+
+def _installer() -> list[str]:
+    """A bare `pip` may belong to another environment, and one that uv made has none."""
+    import importlib.util
+    import shutil
+
+    pip = shutil.which("pip")
+    if pip and Path(pip).parent == Path(sys.executable).parent:
+        return ["pip", "install"]
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip", "install"]
+    return ["uv", "pip", "install", "--python", sys.executable]
+
+
+def _with_extra(extra: str) -> list[str]:
+    """Never headrace's bare name, under which a package index may have a stranger's package."""
     import importlib.metadata  # It is slow to import, and `--help` does not need it.
 
     try:
-        origin = json.loads(importlib.metadata.distribution("headrace").read_text("direct_url.json") or "{}")
+        installed = importlib.metadata.distribution("headrace")
     except importlib.metadata.PackageNotFoundError:
-        origin = {}
-    url = origin.get("url", "")
-    if "vcs_info" in origin:
-        return "pip install " + shlex.quote(f"headrace[{extra}] @ git+{url}")
-    path = unquote(urlparse(url).path) if url.startswith("file:") else "path/to/headrace"
-    editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-    return f"pip install {editable}" + shlex.quote(f"{path}[{extra}]")
+        return [f"path/to/headrace[{extra}]"]
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    url = urlparse(origin.get("url", ""))
+    path = unquote(url.path)
+    is_here = url.scheme == "file" and Path(path).exists()
+    if "vcs_info" in origin and (is_here or url.scheme != "file"):
+        return [f"headrace[{extra}] @ git+{origin['url']}@{origin['vcs_info']['commit_id']}"]
+    if is_here:
+        is_editable = origin.get("dir_info", {}).get("editable")
+        return ["-e", f"{path}[{extra}]"] if is_editable else [f"{path}[{extra}]"]
+    requirements = (each.partition(";") for each in installed.requires or ())
+    return [name.strip() for name, _, marker in requirements if f'extra == "{extra}"' in marker]
 
 
 def require(module: str, extra: str) -> ModuleType:

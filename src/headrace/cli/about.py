@@ -19,6 +19,7 @@ _EXTRAS = {
     "geo": ("rioxarray", "netCDF4", "h5py", "tifffile", "pyogrio", "pyproj", "shapely"),
     "models": ("sklearn", "joblib"),
 }
+_PACKAGES = {"sklearn": "scikit-learn"}
 _LIBRARIES = ("numpy", "zarr", "numba", "prefect", "distributed")
 
 
@@ -160,10 +161,14 @@ def _try_a_kernel(label: str, install: str) -> str:
     return "compile and run"
 
 
+def missing_extra(extra: str) -> str | None:
+    """What is missing of an extra, and the command that installs it."""
+    missing = [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]
+    return f"{' and '.join(missing)} missing; install with: {install_command(extra)}" if missing else None
+
+
 def _extra(extra: str) -> str:
-    if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
-        return f"{' and '.join(missing)} missing; install with: {install_command(extra)}"
-    return _versions(*(name.replace("sklearn", "scikit-learn") for name in _EXTRAS[extra]))
+    return missing_extra(extra) or _versions(*(_PACKAGES.get(module, module) for module in _EXTRAS[extra]))
 
 
 def _loops() -> dict[str, str]:

@@ -46,7 +46,7 @@ def generate_trajectory(store: Path, size_bytes: int, progress: Callable[[int, i
 
         def write(start: int) -> int:
             stop = min(start + _WRITE_FRAMES, frames)
-            positions[start:stop] = _positions(start, stop, frames)
+            positions[start:stop] = hinged_positions(start, stop, frames)
             return stop
 
         pool = ThreadPoolExecutor(min(usable_cores(), 16))
@@ -64,7 +64,7 @@ def _label_of(store: Path) -> dict[str, Any]:
         return {}
 
 
-def _positions(start: int, stop: int, frames: int) -> NDArray[np.float32]:
+def hinged_positions(start: int, stop: int, frames: int) -> NDArray[np.float32]:
     lobes = np.random.default_rng(0).normal((0, 18, 0), (5, 8, 5), (2, ATOMS // 2, 3)).astype(np.float32)
     phase = np.arange(start, stop) / frames * 2 * np.pi
     hinge = 0.5 + 0.25 * (1 + np.tanh(-3 * np.cos(OPENINGS * phase)))

@@ -69,25 +69,31 @@ class HeldValues(Opener):
         return ByRow(None, self.values) if self.values.ndim else None
 
 
+def plain_format(dtype: np.dtype[Any], chunks: tuple[int, ...], reason: str) -> ChunkFormat:
+    """Of chunks that need no decoding, in C order."""
+    chunk_bytes = math.prod(chunks) * dtype.itemsize
+    return ChunkFormat(
+        dtype=dtype,
+        order=tuple(range(len(chunks))),
+        chunk_bytes=chunk_bytes,
+        encoded_bytes=-(-chunk_bytes // 16) * 16,
+        scratch_bytes=0,
+        codecs=(),
+        shards=None,
+        direct=True,
+        compressed=False,
+        checksummed=False,
+        device_kinds=frozenset(),
+        shuffled=False,
+        reason=reason,
+    )
+
+
 class _HeldReader(ChunkReader):
     def __init__(self, held: HeldValues) -> None:
         self._bytes = held.values.reshape(-1).view(np.uint8)
-        chunk_bytes = math.prod(held.chunks) * held.values.itemsize
-        self.format = ChunkFormat(
-            dtype=held.values.dtype,
-            order=tuple(range(held.values.ndim)),
-            chunk_bytes=chunk_bytes,
-            encoded_bytes=-(-chunk_bytes // 16) * 16,
-            scratch_bytes=0,
-            codecs=(),
-            shards=None,
-            direct=True,
-            compressed=False,
-            checksummed=False,
-            device_kinds=frozenset(),
-            shuffled=False,
-            reason="the array is small, and was read when the files were opened",
-        )
+        reason = "the array is small, and was read when the files were opened"
+        self.format = plain_format(held.values.dtype, held.chunks, reason)
 
     def read_decoded(self, chunks: Table, out: Bytes, *, is_slab: bool = False) -> Fetched:
         size = self.format.chunk_bytes

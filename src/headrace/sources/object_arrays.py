@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ import zarr
 from numpy.typing import NDArray
 
 from headrace.errors import StorageError
-from headrace.sources.arrays import Contents, FileArray, held_array
+from headrace.sources.arrays import Contents, FileArray, held_array, plain_format
 from headrace.storage.group import BARE_NAME
-from headrace.storage.reader import Bytes, ChunkFormat, ChunkReader, Fetched, Opener, Reading, Table
+from headrace.storage.reader import Bytes, ChunkReader, Fetched, Opener, Reading, Table
 from headrace.storage.zarr.metadata import Node
 from headrace.storage.zarr.notes import ATTRIBUTE as WARNINGS
 from headrace.storage.zarr.notes import stored_warnings
@@ -166,22 +166,9 @@ class _SliceReader(ChunkReader):
 
     def __init__(self, slices: _Slices) -> None:
         self._array, self._chunks = slices.array, slices.chunks
-        chunk_bytes = math.prod(slices.chunks) * slices.dtype.itemsize
-        self.format = ChunkFormat(
-            dtype=slices.dtype,
-            order=tuple(range(len(slices.chunks))),
-            chunk_bytes=chunk_bytes,
-            encoded_bytes=-(-chunk_bytes // 16) * 16,
-            scratch_bytes=2 * chunk_bytes,
-            codecs=(),
-            shards=None,
-            direct=False,
-            compressed=False,
-            checksummed=False,
-            device_kinds=frozenset(),
-            shuffled=False,
-            reason="the input is a Python object, not a path",
-            library=slices.library,
+        plain = plain_format(slices.dtype, slices.chunks, "the input is a Python object, not a path")
+        self.format = replace(
+            plain, scratch_bytes=2 * plain.chunk_bytes, direct=False, library=slices.library
         )
 
     def read_decoded(self, chunks: Table, out: Bytes, *, is_slab: bool = False) -> Fetched:

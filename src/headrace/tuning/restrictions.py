@@ -18,17 +18,16 @@ from headrace.job import Job
 from headrace.settings import TUNED, Settings
 from headrace.storage import versions
 from headrace.storage.home import home
-from headrace.storage.writing.durable import write_text, writing
 from headrace.tuning.parameters import given_tunables
 from headrace.tuning.saved import (
     SavedTuning,
     before_growth,
     digest,
-    owner_of,
     save_settings,
     saved_settings,
     tuning_key,
     void_notice,
+    write_tuning,
 )
 
 _RESTRICTING = {*TUNED, "host_memory", "device_memory", "part_size"}
@@ -54,11 +53,7 @@ def save_tuning(
         save_settings(planned, machine, best)
         return
     key = _key(planned, machine, restrictions)
-    path = _path(key)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    saved = {"format": versions.SAVED_TUNING, "key": key, "owner": owner_of(planned), "best": best}
-    write_text(path, json.dumps(saved, indent=1))
+    write_tuning(_path(key), key, planned, best)
 
 
 def find_tuning(planned: Planned, machine: Machine, *, warn: bool = True) -> SavedTuning | None:

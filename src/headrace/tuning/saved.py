@@ -184,7 +184,10 @@ def _of_format_1(key: Mapping[str, Any], planned: Planned) -> dict[str, Any] | N
 
 def save_settings(planned: Planned, machine: Machine, best: Mapping[str, Any]) -> Path:
     key = tuning_key(planned, machine)
-    path = _path(key)
+    return write_tuning(_path(key), key, planned, best)
+
+
+def write_tuning(path: Path, key: Mapping[str, Any], planned: Planned, best: Mapping[str, Any]) -> Path:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     saved = {"format": versions.SAVED_TUNING, "key": key, "owner": owner_of(planned), "best": best}
