@@ -11,7 +11,7 @@ CONSTRAINTS = constraints.txt
 PROJECT = $(addprefix -c ,$(CONSTRAINTS)) -e '.[molecular,geo,dev$(addprefix $(COMMA),$(CUDA))]'
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-all lint clean
+.PHONY: setup demo test test-slow test-all lint api clean
 
 setup: .venv/ready
 
@@ -47,6 +47,9 @@ lint: setup
 	cp -Rp src/headrace build/lint/ && cp -Rp flows tasks build/lint/headrace/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p headrace
 	cd build/lint && PYTHONPATH=. ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+api: setup
+	PYTHONPATH=tests $(BIN)/python -m support.api_reference
 
 clean:
 	rm -rf .venv build dist headrace-demo
