@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -52,3 +53,16 @@ def rehearsing():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def _manuals_files(tmp_path_factory):
+    from support import manual
+
+    return manual.make_files(tmp_path_factory.mktemp("manual"))
+
+
+@pytest.fixture
+def lab(_manuals_files, tmp_path, monkeypatch):
+    """The current folder, with small generated files under the names that the manual uses."""
+    monkeypatch.chdir(shutil.copytree(_manuals_files, tmp_path / "lab"))

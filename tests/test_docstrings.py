@@ -99,7 +99,7 @@ def stores(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [*EXPORTED, *BUILT_IN.values()])
+@pytest.mark.parametrize("name", [*EXPORTED, "headrace:rechunk", *BUILT_IN.values()])
 def test_an_example_runs_and_prints_what_it_shows(name, stores, tmp_path, monkeypatch):
     """An example may use `np`, `headrace`, the names that it exports, and those of its own module."""
     for store in stores.iterdir():

@@ -16,7 +16,9 @@ from headrace.buckets.client import Bucket
 from headrace.errors import HeadraceError, InputError, StorageError
 from headrace.report import summary, write_report
 from headrace.storage.objects.credentials import using_credentials
+from support import manual
 from support.commands import python, started, until
+from support.rasters import after, cube
 from support.runs import KINDS, PARTS, assert_right, make_store, run, stop_after
 from support.s3 import KEY, SECRET, bucket, serving_s3
 
@@ -320,3 +322,18 @@ def test_a_large_object_goes_up_in_pieces(out, tmp_path):
         Bucket(out.url).upload("large", file)
     Bucket(out.url).download("large", tmp_path / "again")
     assert out.get("large") == (tmp_path / "again").read_bytes() == content
+
+
+def test_the_manuals_commands_run(out, endpoint, tmp_path):
+    days = np.array([0, 400, 800])
+    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(
+        tmp_path / "s", consolidated=False
+    )
+    for path in filter(Path.is_file, (tmp_path / "s").rglob("*")):
+        bucket(endpoint, "lab").put(f"scenes.zarr/{path.relative_to(tmp_path / 's')}", path.read_bytes())
+    ((_, text),) = manual.blocks("docs/buckets.md")
+    for words in manual.commands(text):
+        manual.run_command(words)
+    np.testing.assert_allclose(
+        headrace.Result.open("s3://lab/results/trend").dataset()["slope"], 1, rtol=1e-5
+    )

@@ -1,5 +1,8 @@
 import importlib.util
 import json
+import shlex
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +11,8 @@ import zarr
 
 import headrace
 from headrace.cli.demo_data import FRAME_BYTES, OPENINGS, SHAKE_ANGSTROMS
+from headrace.cli.demo_files import GREENING_PER_YEAR
+from headrace.errors import install_command
 from headrace.workloads import BUILT_IN
 
 
@@ -82,13 +87,36 @@ def test_workloads_lists_the_built_in_ones_and_describes_a_users_own(cli, job):
     assert "the second half of the rows are slow" in cli("workloads", job.workload).out
 
 
-def test_doctor_gives_the_command_that_installs_what_is_missing(cli, monkeypatch):
+def hide(module, monkeypatch):
     find = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: name != "rdkit" and find(name, *rest)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != module and find(name, *rest))
+
+
+def test_doctor_gives_the_command_that_installs_what_is_missing(cli, monkeypatch):
+    hide("rdkit", monkeypatch)
+    hide("sklearn", monkeypatch)
+    findings = cli("doctor", "--json").json()
+    assert all(
+        words in findings["molecular extra"] for words in ("rdkit missing", "pip install", "[molecular]")
     )
-    advice = cli("doctor", "--json").json()["molecular extra"]
-    assert all(words in advice for words in ("rdkit missing", "pip install", "[molecular]"))
+    assert "[models]" in findings["models extra"]
+
+
+@pytest.mark.parametrize(
+    ("origin", "expected"),
+    [
+        ({"url": "file:///", "dir_info": {"editable": True}}, ["-e", "/[geo]"]),
+        ({"url": "file:///", "vcs_info": {"commit_id": "abc"}}, ["headrace[geo] @ git+file:///@abc"]),
+        ({"url": "file:///removed/headrace.whl"}, ["h5py>=3"]),
+        ({}, ["h5py>=3"]),
+    ],
+)
+def test_an_extra_comes_from_where_headrace_did_or_else_by_its_packages(origin, expected, monkeypatch):
+    requires = ["numpy>=2", 'h5py>=3; extra == "geo"', 'rdkit; extra == "molecular"']
+    installed = SimpleNamespace(read_text=lambda name: json.dumps(origin), requires=requires)
+    monkeypatch.setattr("importlib.metadata.distribution", lambda name: installed)
+    monkeypatch.setenv("PATH", "")
+    assert shlex.split(install_command("geo")) == [sys.executable, "-m", "pip", "install", *expected]
 
 
 @pytest.mark.gpu
@@ -97,10 +125,15 @@ def test_doctor_finds_that_the_gpu_works(cli):
     assert (findings["kernels"], "nvCOMP" in findings["decoding"]) == ("compile and run", True)
 
 
-def test_the_demo_runs_twice_on_data_that_says_it_is_generated(cli, tmp_path):
+def test_the_demo_runs_twice_on_data_that_says_it_is_generated(cli, tmp_path, monkeypatch):
     arguments = "demo", "--size", 240 * FRAME_BYTES, "--budget", "1s", "--device", "cpu", "--direct"
+    for module in ("MDAnalysis", "rdkit", "rioxarray"):
+        pytest.importorskip(module)
     assert "is generated" in cli(*arguments).out
-    assert cli(*arguments, "--json").json()["parts_resumed"] == 0
+    hide("rdkit", monkeypatch)
+    hide("rioxarray", monkeypatch)
+    again = cli(*arguments, "--json")
+    assert (again.json()["parts_resumed"], again.err.count("install with: ")) == (0, 2)
     out = tmp_path / "headrace-demo"
     assert "generated" in json.loads((out / "generated.zarr/zarr.json").read_text())["attributes"]["headrace"]
     assert (out / "report.html").exists()
@@ -109,6 +142,13 @@ def test_the_demo_runs_twice_on_data_that_says_it_is_generated(cli, tmp_path):
     closed, opened = rmsd[240 // OPENINGS], rmsd[120 // OPENINGS]
     assert closed == pytest.approx(SHAKE_ANGSTROMS * 6**0.5, rel=0.05)  # Two frames' noise, on three axes.
     assert opened > 5 * closed
+
+    of_the_xtc = headrace.Result.open(out / "generated-xtc/results").table("rmsd")["rmsd"]
+    np.testing.assert_allclose(of_the_xtc, rmsd, atol=0.01)
+    slope = headrace.Result.open(out / "generated-scenes/results").dataset()["slope"].values
+    corners = [slope[:9, -9:].mean(), slope[-9:, :9].mean()]
+    assert corners == pytest.approx([GREENING_PER_YEAR, -GREENING_PER_YEAR], rel=0.1)
+    assert len(list(out.glob("generated-*/results/report.html"))) == 2
 
 
 def test_the_demo_leaves_another_runs_results_alone(cli, job):

@@ -11,7 +11,7 @@ import headrace
 from headrace import flows
 from headrace.errors import InputError, WorkloadError
 from headrace.flows import server as servers
-from support import ROOT, reference_data
+from support import ROOT, manual, reference_data
 from support.clusters import Troubled
 from support.commands import PARTS, PATIENCE_SECONDS, free_port, until
 from support.rasters import write_raster
@@ -191,3 +191,15 @@ def test_a_step_outside_its_block_says_where_it_belongs(tmp_path):
 
     with pytest.raises(InputError, match="opened"):
         tasks.stream.fn(str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("server", "lab")
+def test_the_manuals_flows_run():
+    """test_blocks.py has a server for credentials."""
+    names = {}
+    for _, text in manual.blocks("docs/flows.md"):
+        if "credentials" not in text:
+            manual.run_python(text, names)
+    assert names["result"].table("rg").num_rows == zarr.open_group("md.zarr")["positions"].shape[0] == 8
+    assert names["analyse"]("md.xtc", "md.tpr", "own") > 0

@@ -18,8 +18,9 @@ HEAD = """# Python API
 
 <!-- `make api` writes this page from the docstrings. Edit those. -->
 
-[Working from Python](python.md) and [Writing a workload](own-workloads.md) are the guides. Examples assume `import headrace`,
-`import numpy as np` and the names on this page. `headrace workloads NAME` lists a built-in workload's parameters."""
+[Working from Python](python.md) and [Writing a workload](own-workloads.md) are the guides.
+Examples assume `import headrace`, `import numpy as np` and the names on this page.
+`headrace workloads NAME` lists a built-in workload's parameters."""
 FURTHER = {
     "headrace.workload": ["BlockTable", "Room"],
     "headrace.outputs": ["Reduction"],
@@ -103,7 +104,9 @@ def _default(node):
     text = "" if node is None else ast.unparse(node)
     if text.startswith("field("):
         keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
-        text = f"{keywords['default_factory']}()" if "default_factory" in keywords else keywords.get("default")
+        text = (
+            f"{keywords['default_factory']}()" if "default_factory" in keywords else keywords.get("default")
+        )
     return f"={text.replace('dict()', '{}')}" if text else ""
 
 
@@ -115,7 +118,9 @@ def _parameters(function):
 
 
 def _docstring(text, with_example):
-    prose, *sections = re.split(r"^(Args|Returns|Yields|Raises|Example):\n", inspect.cleandoc(text), flags=re.M)
+    prose, *sections = re.split(
+        r"^(Args|Returns|Yields|Raises|Example):\n", inspect.cleandoc(text), flags=re.M
+    )
     parts = [prose.strip()]
     for title, indented in zip(sections[::2], sections[1::2], strict=True):
         content = textwrap.dedent(indented).strip()

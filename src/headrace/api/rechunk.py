@@ -65,8 +65,8 @@ def rechunk(
         InputError: The store cannot be read, an argument does not fit it, or something at `out` would be lost.
 
     Example:
-        >>> rechunk("scenes.zarr", "series.zarr", chunks={"time": -1, "y": 256, "x": 256})["chunks"]["red"]
-        [40, 256, 256]
+        >>> rechunk("scenes.zarr", "series.zarr", chunks={"time": -1, "y": 4, "x": 4})["chunks"]["red"]
+        [12, 4, 4]
     """
     out = local_output(out)
     compressors(codec)  # Refuses an unknown codec before the source is opened.
