@@ -110,13 +110,13 @@ def install_command(extra: str) -> str:
 
 def _installer() -> list[str]:
     """A bare `pip` may belong to another environment, and one that uv made has none."""
-    import importlib.util
+    import importlib.metadata
     import shutil
 
     pip = shutil.which("pip")
     if pip and Path(pip).parent == Path(sys.executable).parent:
         return ["pip", "install"]
-    if importlib.util.find_spec("pip"):
+    if list(importlib.metadata.distributions(name="pip")):
         return [sys.executable, "-m", "pip", "install"]
     return ["uv", "pip", "install", "--python", sys.executable]
 

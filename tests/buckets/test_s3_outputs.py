@@ -324,16 +324,14 @@ def test_a_large_object_goes_up_in_pieces(out, tmp_path):
     assert out.get("large") == (tmp_path / "again").read_bytes() == content
 
 
-def test_the_manuals_commands_run(out, endpoint, tmp_path):
-    days = np.array([0, 400, 800])
-    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(
-        tmp_path / "s", consolidated=False
-    )
-    for path in filter(Path.is_file, (tmp_path / "s").rglob("*")):
-        bucket(endpoint, "lab").put(f"scenes.zarr/{path.relative_to(tmp_path / 's')}", path.read_bytes())
+def test_the_manuals_commands_run(out, tmp_path):
+    days, store = np.array([0, 400, 800]), tmp_path / "scenes.zarr"
+    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(store, consolidated=False)
+    for path in filter(Path.is_file, store.rglob("*")):
+        out.put(str(path.relative_to(tmp_path)), path.read_bytes())
     ((_, text),) = manual.blocks("docs/buckets.md")
-    for words in manual.commands(text):
+    for words in manual.commands(text.replace("s3://lab", out.url)):
         manual.run_command(words)
     np.testing.assert_allclose(
-        headrace.Result.open("s3://lab/results/trend").dataset()["slope"], 1, rtol=1e-5
+        headrace.Result.open(f"{out.url}/results/trend").dataset()["slope"], 1, rtol=1e-5
     )

@@ -155,3 +155,5 @@ def test_the_demo_leaves_another_runs_results_alone(cli, job):
     cli("run", job.file, "--direct")
     assert cli("demo", "--out", job.out).status == 2
     job.assert_right()
+    (job.folder / "generated-xtc").mkdir()
+    assert "was not made by the demo" in cli("demo", "--out", job.folder).err
