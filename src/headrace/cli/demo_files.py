@@ -53,7 +53,7 @@ def generate_scenes(folder: Path, most_bytes: int) -> dict[str, Any]:
                 ndvi = 0.5 + GREENING_PER_YEAR * (east - south) * (year - YEARS[0])
                 ndvi += random.normal(0, 0.01, ndvi.shape)
                 is_cloud = np.hypot(south - random.random(), east - random.random()) < 0.2
-                bands = {
+                bands: dict[str, NDArray[Any]] = {
                     "red": np.where(is_cloud, 8000, 2000 * (1 - ndvi)).astype(np.uint16),
                     "nir": np.where(is_cloud, 8000, 2000 * (1 + ndvi)).astype(np.uint16),
                     "SCL": np.where(is_cloud, _CLOUD, _CLEAR).astype(np.uint8),
