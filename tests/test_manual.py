@@ -57,8 +57,7 @@ def follow(page):
             manual.run_python(text, names)
         else:
             # The trajectory guide fetches a large system, for which the small one of the same name stands.
-            for words in manual.commands(re.sub(r'^(DATA=|cp "\$DATA).*', "", text, flags=re.MULTILINE)):
-                manual.run_command(words)
+            manual.run_script(re.sub(r'^(DATA=|cp "\$DATA).*', "", text, flags=re.MULTILINE))
     return names
 
 

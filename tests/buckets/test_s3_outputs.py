@@ -330,8 +330,7 @@ def test_the_manuals_commands_run(out, tmp_path):
     for path in filter(Path.is_file, store.rglob("*")):
         out.put(str(path.relative_to(tmp_path)), path.read_bytes())
     ((_, text),) = manual.blocks("docs/buckets.md")
-    for words in manual.commands(text.replace("s3://lab", out.url)):
-        manual.run_command(words)
+    manual.run_script(text.replace("s3://lab", out.url))
     np.testing.assert_allclose(
         headrace.Result.open(f"{out.url}/results/trend").dataset()["slope"], 1, rtol=1e-5
     )

@@ -48,6 +48,11 @@ def run_command(words, *flags):
     assert ended.value.code == 0, words
 
 
+def run_script(text, *flags):
+    for words in commands(text):
+        run_command(words, *flags)
+
+
 def run_python(text, names):
     def brief_tune(*arguments, tune=headrace.tune, **keywords):
         return tune(*arguments, **keywords | {"budget": BUDGET})

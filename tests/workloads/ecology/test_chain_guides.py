@@ -1,8 +1,7 @@
 """The commands of the guides on greening, bioclimatic variables and chains run as they are written."""
 
+import contextlib
 import itertools
-import re
-import shlex
 
 import numpy as np
 import pytest
@@ -10,8 +9,7 @@ import scipy.stats
 import xarray as xr
 
 import headrace
-from support import ROOT, reference_data
-from support.commands import python
+from support import manual, reference_data
 from support.rasters import after, close, cube, noise, write_raster
 
 rasterio = pytest.importorskip("rasterio")
@@ -19,10 +17,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 
 
 def follow(guide, folder):
-    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / guide).read_text("utf-8"), re.DOTALL)
-    for words in map(shlex.split, block.replace("\\\n", "").splitlines()):
-        done = python("-m", *words, *(["--direct"] if words[1] == "run" else []), cwd=folder)
-        assert done.returncode == 0, done.stderr
+    (script,) = [text for language, text in manual.blocks(f"docs/{guide}") if language == "sh"]
+    with contextlib.chdir(folder):
+        manual.run_script(script)
 
 
 def bands_of(path):

@@ -1,17 +1,12 @@
 """The commands of the guides to districts and species run as they are written, and so does their benchmark."""
 
-import re
-import shlex
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import headrace
-from support import ROOT
+from support import manual
 from support.places import LEFT, TOP, on_globe, write_features
 from support.rasters import close, noise, write_raster
 
@@ -21,12 +16,11 @@ pytestmark = pytest.mark.slow
 
 
 def follow(guide):
-    for language, text in re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / guide).read_text(), re.DOTALL):
+    for language, text in manual.blocks(f"docs/{guide}"):
         if language == "python":
             exec(text, {})
-        for line in text.splitlines() if language == "sh" else ():
-            direct = ["--direct"] if line.startswith("headrace run") else []
-            subprocess.run([sys.executable, "-m", *shlex.split(line), *direct], check=True)
+        elif language == "sh":
+            manual.run_script(text)
 
 
 def test_the_guide_to_districts_ends_in_their_cloudless_means(tmp_path, monkeypatch):

@@ -1,10 +1,5 @@
 """The code in docs/models.md runs as it is written, and so does the benchmark."""
 
-import re
-import shlex
-import subprocess
-import sys
-
 import joblib
 import numpy as np
 import pytest
@@ -12,7 +7,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 import headrace
 from benchmarks import models
-from support import ROOT
+from support import manual
 from support.rasters import close, noise, scene
 from support.workloads import write_array
 
@@ -34,10 +29,9 @@ def test_the_manuals_commands_give_what_the_models_give(tmp_path, monkeypatch):
     write_array("rows.zarr", values, (7, 2))
     (tmp_path / "library.smi").write_text("".join(f"{each} C{n}\n" for n, each in enumerate(smiles)))
 
-    for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL):
+    for language, text in manual.blocks("docs/models.md"):
         if language == "sh":
-            for line in text.splitlines():
-                subprocess.run([sys.executable, "-m", *shlex.split(line), "--direct"], check=True)
+            manual.run_script(text)
         elif text.startswith("# score.py"):
             (tmp_path / "score.py").write_text(text)
         else:

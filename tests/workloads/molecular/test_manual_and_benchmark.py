@@ -3,8 +3,6 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 
 import headrace
 from benchmarks import molecular
-from support import ROOT
+from support import ROOT, manual
 from support.trajectories import mdanalysis_files
 
 pytestmark = pytest.mark.slow
@@ -21,7 +19,7 @@ pytestmark = pytest.mark.slow
 def run_first_command(page, device):
     text = (ROOT / "docs" / page).read_text().replace("\\\n", "")
     command = shlex.split(re.search(r"^headrace run .*", text, re.MULTILINE)[0])
-    subprocess.run([sys.executable, "-m", *command, "--direct", "--device", device], check=True)
+    manual.run_command(command[1:], "--device", device)
     return headrace.Result.open(command[command.index("--out") + 1])
 
 

@@ -26,8 +26,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_commands_give_what_numpy_gives(folder, device):
-    for words in manual.commands("".join(text for language, text in BLOCKS if language == "sh")):
-        manual.run_command(words, "--device", device)
+    manual.run_script("".join(text for language, text in BLOCKS if language == "sh"), "--device", device)
     positions, dem = trajectories.tumbling(9, 20), noise((12, 14))
     spread = headrace.Result.open("spread").table()["spread"]
     np.testing.assert_allclose(spread, np.sqrt(positions.var(axis=1, ddof=1).sum(axis=1)), rtol=1e-4)
