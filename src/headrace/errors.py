@@ -134,7 +134,8 @@ def _with_extra(extra: str) -> list[str]:
     path = unquote(url.path)
     is_here = url.scheme == "file" and Path(path).exists()
     if "vcs_info" in origin and (is_here or url.scheme != "file"):
-        return [f"headrace[{extra}] @ git+{origin['url']}@{origin['vcs_info']['commit_id']}"]
+        repository = origin["url"].replace("file:///", "file://localhost/")  # pip 23 insists on a host.
+        return [f"headrace[{extra}] @ git+{repository}@{origin['vcs_info']['commit_id']}"]
     if is_here:
         is_editable = origin.get("dir_info", {}).get("editable")
         return ["-e", f"{path}[{extra}]"] if is_editable else [f"{path}[{extra}]"]

@@ -115,6 +115,18 @@ def test_results_are_read_verified_and_reported_by_their_url(out, store, move):
     assert not headrace.verify(out.url, sample="all").ok
 
 
+def test_the_manuals_commands_run(out, tmp_path):
+    days, store = np.array([0, 400, 800]), tmp_path / "scenes.zarr"
+    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(store, consolidated=False)
+    for path in filter(Path.is_file, store.rglob("*")):
+        out.put(str(path.relative_to(tmp_path)), path.read_bytes())
+    ((_, text),) = manual.blocks("docs/buckets.md")
+    manual.run_script(text.replace("s3://lab", out.url))
+    np.testing.assert_allclose(
+        headrace.Result.open(f"{out.url}/results/trend").dataset()["slope"], 1, rtol=1e-5
+    )
+
+
 STALLING = """
 import os, sys, time, headrace
 from support.runs import KINDS, SETTINGS
@@ -322,15 +334,3 @@ def test_a_large_object_goes_up_in_pieces(out, tmp_path):
         Bucket(out.url).upload("large", file)
     Bucket(out.url).download("large", tmp_path / "again")
     assert out.get("large") == (tmp_path / "again").read_bytes() == content
-
-
-def test_the_manuals_commands_run(out, tmp_path):
-    days, store = np.array([0, 400, 800]), tmp_path / "scenes.zarr"
-    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(store, consolidated=False)
-    for path in filter(Path.is_file, store.rglob("*")):
-        out.put(str(path.relative_to(tmp_path)), path.read_bytes())
-    ((_, text),) = manual.blocks("docs/buckets.md")
-    manual.run_script(text.replace("s3://lab", out.url))
-    np.testing.assert_allclose(
-        headrace.Result.open(f"{out.url}/results/trend").dataset()["slope"], 1, rtol=1e-5
-    )

@@ -106,7 +106,10 @@ def test_doctor_gives_the_command_that_installs_what_is_missing(cli, monkeypatch
     ("origin", "expected"),
     [
         ({"url": "file:///", "dir_info": {"editable": True}}, ["-e", "/[geo]"]),
-        ({"url": "file:///", "vcs_info": {"commit_id": "abc"}}, ["headrace[geo] @ git+file:///@abc"]),
+        (
+            {"url": "file:///", "vcs_info": {"commit_id": "abc"}},
+            ["headrace[geo] @ git+file://localhost/@abc"],
+        ),
         ({"url": "file:///removed/headrace.whl"}, ["h5py>=3"]),
         ({}, ["h5py>=3"]),
     ],

@@ -3,10 +3,10 @@
 A workload plans once and computes batch by batch. Reading, streams, merging and checkpoints are not its job.
 """
 
-from headrace.workload.base import MODEL_TOLERANCE, Tolerance, Workload, has_setup
 from headrace.workload.batch import Array, Batch, Device
-from headrace.workload.finished import BlockTable, Columns, Finished
-from headrace.workload.plan import Boundary, Chart, Input, Plan, Room
+from headrace.workload.contract import MODEL_TOLERANCE, Plan, Room, Tolerance, Workload, has_setup
+from headrace.workload.inputs import Boundary, Input
+from headrace.workload.results import BlockTable, Chart, Columns, Finished
 from headrace.workload.tunable import Tunable, tunables
 
 __all__ = [

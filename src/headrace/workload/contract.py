@@ -1,19 +1,99 @@
-"""The class from which every workload derives."""
+"""A workload and its plan, each of which can hold the other."""
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from headrace.outputs import Partial
-from headrace.source import Source
+from headrace.outputs import Output, Partial
+from headrace.source import Coordinate, Source
 from headrace.workload.batch import Batch, Device
-from headrace.workload.finished import Finished
-from headrace.workload.plan import Plan
+from headrace.workload.inputs import Input
+from headrace.workload.results import Chart, Finished
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a job may use. `Plan.check_room` gets it.
+
+    Example:
+        >>> def check_room(room):
+        ...     if room.disk_bytes < 1e9:
+        ...         raise InputError("The result needs 1 GB of disk. Use step=2.")
+    """
+
+    host_bytes: int
+    """The budget of host memory."""
+    batch_bytes: int
+    """The budget of the device that computes: a GPU's, or else the host's."""
+    disk_bytes: int
+    """What is free where the results go."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a workload will read and write for one store.
+
+    A plan that cannot work is refused with an `InputError` before anything is written.
+
+    Example:
+        >>> def plan(self, source):
+        ...     dem = source.variable("dem")
+        ...     return Plan(inputs={"dem": Input(dem)}, split=dem.dims, outputs={"feet": Tiles(dem.dims)})
+    """
+
+    inputs: Mapping[str, Input]
+    """The first is the main input: it has every split dimension, and batches follow its chunks."""
+    split: tuple[str, ...]
+    """The dimensions along which the work may be cut. A batch holds all of every other dimension."""
+    outputs: Mapping[str, Output]
+    """`Rows`, `Tiles` or reductions, under the names by which `compute` returns them."""
+    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Arrays that are put on the device once, for every batch."""
+    context: Any = None
+    """Anything else that `compute` or `finish` needs. It stays on the host."""
+    labels: Mapping[str, range | NDArray[Any]] = field(default_factory=dict)
+    """Columns that stand before the `Rows` outputs, such as frame numbers and times."""
+    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+    """Written beside the `Tiles` outputs. Those that fit no output's dimensions and sizes are left out."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Units and conventions, as JSON values, recorded with the result beside the parameters."""
+    chart: Chart | None = None
+    """What the report draws from the table."""
+    earlier: "Workload | None" = None
+    """A pass that runs first. The columns from its `finish` replace the constants of the same names, which
+    until then hold stand-ins of the right shape."""
+    compute_scratch: float = 3.0
+    """Peak temporaries of `compute`, as a multiple of the batch's input arrays. The memory budget counts it."""
+    kernel_scratch: float | None = None
+    """The same for `kernel`, where there is one."""
+    fixed_scratch_bytes: int = 0
+    """Temporaries of one batch that do not grow with it."""
+    core_bytes_per_second: float = 5e8
+    """Roughly how much input one CPU core computes. Slow workloads get smaller parts and batches."""
+    revision: int = 1
+    """Raise it where a correction changes the answer for this store and these parameters. Results of another
+    revision are then refused, never resumed."""
+    partial_bytes: int | Callable[[int], int] = 0
+    """The size of the reductions' arrays for one batch or part: a number, or a function of how many positions
+    of the split dimensions it holds. The memory budget counts it."""
+    finish_scratch_bytes: int = 0
+    """What `finish` allocates. A job whose budget cannot hold that is refused before it starts."""
+    finish_in_slices: bool = False
+    """Whether `finish` reads the arrays of `ByKey` and `TopK` only as `array[a:b]` or `array[a:b, c:d]`.
+    Large ones then stay on disk, and need not fit in the budget."""
+    tables: Sequence[str] = ()
+    """The names of the further tables that `finish` gives. Each is written as `<workload>.<name>.parquet`."""
+    check_room: Callable[[Room], None] | None = None
+    """Called before a run begins. It raises `InputError` for a result that is too large, and says what would fit."""
+    state_bytes: int | None = None
+    """The size of what `Workload.setup` returns. By default `setup` runs on the CPU while the job is planned, and
+    the arrays in its result are measured. Give a size where that would miss memory, or where it needs a GPU."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The tables that a workload's `finish` gives."""
+"""The tables that a workload's `finish` gives, and the chart that is drawn from them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,3 +71,21 @@ class Finished:
     """Sentences for the user, which also go into the run card."""
     tables: Mapping[str, Columns] = field(default_factory=dict)
     """The further tables, under the names in `Plan.tables`."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The line that a report draws from a result table. Give it as `Plan.chart`.
+
+    Example:
+        >>> chart = Chart("time", "rmsd", "Time (ps)", "RMSD (Å)")
+    """
+
+    x: str
+    """The column along the horizontal axis."""
+    y: str
+    """The column along the vertical axis."""
+    x_title: str
+    """The horizontal axis's title, with its unit."""
+    y_title: str
+    """The vertical axis's title."""
