@@ -1,77 +1,20 @@
-"""The contract between an analysis and the engine.
-
-A workload plans once and computes batch by batch. Reading, streams, merging and checkpoints are not its job.
-"""
+"""A workload and its plan, each of which can hold the other."""
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 
-from headrace.errors import InputError
 from headrace.outputs import Output, Partial
-from headrace.source import Coordinate, Source, Variable
-
-Array = Any
-"""A NumPy array on the CPU, a CuPy array on a GPU."""
-
-Boundary = Literal["nan", "constant", "reflect", "mirror", "nearest", "wrap", "valid"]
-Value = TypeVar("Value", bool, int, float, str)
-
-
-@dataclass(frozen=True, eq=False)
-class Input:
-    """How one variable reaches `compute`: C-contiguous, and shared with other workloads, so never write to it.
-
-    Example:
-        >>> def plan(self, source):
-        ...     positions = source.variable("positions").named("frame", "atom", "xyz")
-        ...     first_ten = Input(positions, dtype="float32", select={"atom": range(10)})
-        ...     return Plan({"xyz": first_ten}, ("frame",), {"height": Rows()})
-    """
-
-    variable: Variable
-    """From `Source.variable`."""
-    dtype: DTypeLike | None = None
-    """None gives stored values. A type gives CF-decoded values, missing ones as NaN, converted to that type;
-    `variable.decoded_dtype` loses nothing."""
-    order: tuple[str, ...] | None = None
-    """The dimensions in the order wanted; by default the variable's own."""
-    select: Mapping[str, int | range | Sequence[int] | NDArray[Any]] = field(default_factory=dict)
-    """Positions to take along dimensions, in any order, none negative. An int drops the dimension.
-    Chunks that hold none of them are not read."""
-    halo: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """Extra positions before and after the batch's own, on split and whole dimensions alike."""
-    boundary: Boundary = "nan"
-    """What a halo holds beyond the edge: NaN, zeros (`constant`), or as `scipy.ndimage` extends an array.
-    `valid` invents nothing and shortens the dimension by the halo instead."""
-    used: Mapping[str, Sequence[int] | NDArray[Any]] = field(default_factory=dict)
-    """The only stored positions along a dimension that the workload looks at. Unlike `select`, this leaves the
-    batch its shape and costs no copy. The other positions may hold anything, since a reader may skip them."""
-
-
-@dataclass(frozen=True)
-class Chart:
-    """The line that a report draws from a result table. Give it as `Plan.chart`.
-
-    Example:
-        >>> chart = Chart("time", "rmsd", "Time (ps)", "RMSD (Å)")
-    """
-
-    x: str
-    """The column along the horizontal axis."""
-    y: str
-    """The column along the vertical axis."""
-    x_title: str
-    """The horizontal axis's title, with its unit."""
-    y_title: str
-    """The vertical axis's title."""
+from headrace.source import Coordinate, Source
+from headrace.workload.batch import Batch, Device
+from headrace.workload.inputs import Input
+from headrace.workload.results import Chart, Finished
 
 
 @dataclass(frozen=True)
@@ -154,116 +97,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Device:
-    """Where a workload will compute, as `Workload.setup` is told.
-
-    Example:
-        >>> def setup(self, device):
-        ...     return device.xp.asarray(np.load(self.weights))
-    """
-
-    kind: str
-    """`cpu` or `cuda`."""
-    label: str
-    """`cpu`, or the GPU with its number, such as `cuda:1`. PyTorch takes it as a device."""
-    xp: ModuleType
-    """`numpy` or `cupy`."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The data of one kernel call. `batch["name"]` is an input. The engine makes batches; a test may too.
-
-    Example:
-        >>> batch = Batch({"x": np.ones((2, 3))}, {"row": slice(4, 6)}, {}, None, np)
-        >>> batch.xp.sum(batch["x"], axis=1).tolist()
-        [3.0, 3.0]
-    """
-
-    inputs: Mapping[str, Array]
-    """The arrays on the device, under their names in `Plan.inputs`."""
-    region: Mapping[str, slice]
-    """Where the batch lies along each split dimension, counted in selected positions, halo left out."""
-    constants: Mapping[str, Array]
-    """`Plan.constants`, on the device."""
-    context: Any
-    """`Plan.context`, on the host."""
-    xp: ModuleType
-    """`numpy` or `cupy`."""
-    state: Any = None
-    """What `Workload.setup` returned for this device. Every batch gets the same object, several at once."""
-
-    def __getitem__(self, name: str) -> Array:
-        return self.inputs[name]
-
-
-Columns = Mapping[str, NDArray[Any]]
-
-
-class BlockTable(Mapping[str, Any]):
-    """Columns for `Finished` that are made and written a block of rows at a time, and so never held whole.
-
-    Args:
-        rows: How many rows all blocks hold together.
-        blocks: Gives the blocks in order, and at least one. It may be called more than once.
-
-    Example:
-        >>> table = BlockTable(2000, lambda: ({"n": np.arange(start, start + 1000)} for start in (0, 1000)))
-        >>> len(table["n"])
-        2000
-    """
-
-    def __init__(self, rows: int, blocks: Callable[[], Iterable[Columns]]) -> None:
-        self.rows, self.blocks = rows, blocks
-        self._first = next(iter(blocks()))
-
-    def __getitem__(self, name: str) -> Any:
-        first = self._first[name]
-        return first if len(first) == self.rows else _Column(self, name, (self.rows, *first.shape[1:]))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._first)
-
-    def __len__(self) -> int:
-        return len(self._first)
-
-
-@dataclass(frozen=True, eq=False)
-class _Column:
-    """A column of several blocks. `numpy.asarray` joins them."""
-
-    table: BlockTable
-    name: str
-    shape: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.concatenate([block[self.name] for block in self.table.blocks()], dtype=dtype)
-
-
-@dataclass(frozen=True)
-class Finished:
-    """What `finish` makes of the reductions.
-
-    Example:
-        >>> def finish(self, merged, plan, source):
-        ...     (counts,) = merged["counts"]
-        ...     return Finished({"share": counts / counts.sum()}, facts={"total": int(counts.sum())})
-    """
-
-    columns: Columns = field(default_factory=dict)
-    """The result table. A workload with `Rows` outputs leaves this empty."""
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values for the run card, such as a count of frames with NaN."""
-    warnings: Sequence[str] = ()
-    """Sentences for the user, which also go into the run card."""
-    tables: Mapping[str, Columns] = field(default_factory=dict)
-    """The further tables, under the names in `Plan.tables`."""
-
-
-@dataclass(frozen=True)
 class Tolerance:
     """How far a GPU's result may lie from the CPU's: `absolute + relative * abs(expected)`.
 
@@ -280,50 +113,6 @@ class Tolerance:
 
 MODEL_TOLERANCE = Tolerance(absolute=1e-4, relative=1e-4)
 """The default of a workload with a `setup`. A float32 network sums in another order on each device."""
-
-
-def Tunable(default: Value, candidates: Iterable[Value]) -> Value:
-    """Declare a parameter that changes a workload's speed, but not its answer.
-
-    It is no part of the job's identity, so a run may resume under another value.
-
-    Args:
-        default: Its value where none is given.
-        candidates: The numbers or words that are worth trying. The default is always among them.
-
-    Returns:
-        A pydantic field, to stand as the default of a workload's field or of a function's parameter.
-
-    Raises:
-        InputError: A value is neither a number nor text.
-
-    Example:
-        >>> class Score(Workload):
-        ...     block: int = Tunable(256, [64, 256, 1024])
-        >>> tunables(Score)
-        {'block': (64, 256, 1024)}
-    """
-    is_list = isinstance(candidates, Iterable) and not isinstance(candidates, str)
-    given = [default, *candidates] if is_list else []
-    plain: list[Any] = [value.item() if isinstance(value, np.generic) else value for value in given]
-    if not plain or not all(isinstance(value, int | float | str) for value in plain):
-        raise InputError(
-            f"Tunable({default!r}, {candidates!r}) needs a default and a list of numbers or words, "
-            "as in Tunable(256, [64, 256, 1024])."
-        )
-    values = list(dict.fromkeys(plain[1:] + plain[:1]))
-    return cast(Value, Field(plain[0], json_schema_extra={"candidates": values}))
-
-
-def tunables(workload: "Workload | type[Workload]") -> dict[str, tuple[Any, ...]]:
-    """The candidates of each of a workload's `Tunable` parameters."""
-    cls = workload if isinstance(workload, type) else type(workload)
-    extras: dict[str, Any] = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
-    return {
-        name: tuple(extra["candidates"])
-        for name, extra in extras.items()
-        if isinstance(extra, dict) and "candidates" in extra
-    }
 
 
 def has_setup(cls: "type[Workload]") -> bool:
