@@ -6,14 +6,16 @@ BIN := .venv/bin
 # The cards are asked only when something is installed.
 CUDA = $(shell $(PYTHON) -I src/headrace/devices/cuda/cards.py 2>/dev/null)
 COMMA := ,
-PROJECT = -e '.[molecular,geo,dev$(addprefix $(COMMA),$(CUDA))]'
+# `make CONSTRAINTS=` takes the newest versions in place of those that the tests passed on.
+CONSTRAINTS = constraints.txt
+PROJECT = $(addprefix -c ,$(CONSTRAINTS)) -e '.[molecular,geo,dev$(addprefix $(COMMA),$(CUDA))]'
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-all lint clean
+.PHONY: setup demo test test-slow test-all lint api clean
 
 setup: .venv/ready
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or \
 		sys.exit('headrace needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)')"
 	$(PYTHON) -m venv .venv
@@ -45,6 +47,9 @@ lint: setup
 	cp -Rp src/headrace build/lint/ && cp -Rp flows tasks build/lint/headrace/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p headrace
 	cd build/lint && PYTHONPATH=. ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+api: setup
+	PYTHONPATH=tests $(BIN)/python -m support.api_reference
 
 clean:
 	rm -rf .venv build dist headrace-demo

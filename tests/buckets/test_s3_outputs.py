@@ -16,8 +16,10 @@ from headrace.buckets.client import Bucket
 from headrace.errors import HeadraceError, InputError, StorageError
 from headrace.report import summary, write_report
 from headrace.storage.objects.credentials import using_credentials
+from support import manual
 from support.clusters import eventually
 from support.commands import python, started, until
+from support.rasters import after, cube
 from support.runs import KINDS, PARTS, assert_right, make_store, run, stop_after
 from support.s3 import KEY, SECRET, bucket, serving_s3
 
@@ -112,6 +114,18 @@ def test_results_are_read_verified_and_reported_by_their_url(out, store, move):
     assert not any(SECRET.encode() in out.get(key) for key in out.all_keys())
     out.put("array.zarr/total/c/0/0", out.get("array.zarr/total/c/1/0"))
     assert not headrace.verify(out.url, sample="all").ok
+
+
+def test_the_manuals_commands_run(out, tmp_path):
+    days, store = np.array([0, 400, 800]), tmp_path / "scenes.zarr"
+    cube(np.ones((3, 4, 5)) * days[:, None, None] / 365.25, after(days)).to_zarr(store, consolidated=False)
+    for path in filter(Path.is_file, store.rglob("*")):
+        out.put(str(path.relative_to(tmp_path)), path.read_bytes())
+    ((_, text),) = manual.blocks("docs/buckets.md")
+    manual.run_script(text.replace("s3://lab", out.url))
+    np.testing.assert_allclose(
+        headrace.Result.open(f"{out.url}/results/trend").dataset()["slope"], 1, rtol=1e-5
+    )
 
 
 STALLING = """

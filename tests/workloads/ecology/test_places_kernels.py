@@ -11,12 +11,14 @@ import pytest
 from headrace.formats.places.map_grid import MapAxis, MapGrid
 from headrace.formats.places.polygons import Rings
 from headrace.workloads.ecology import sample, zonal
+from headrace.workloads.ecology.places import tallies as zonal_tallies
 from headrace.workloads.ecology.places.areas import CellAreas
 from headrace.workloads.ecology.places.coverage import tally_spans
 from headrace.workloads.ecology.places.outlines import make_outlines
 from support import ROOT
 from support.nvrtc import compile_cuda
 from support.places import on_utm
+from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise
 
 ROWS, COLUMNS = 40, 150
@@ -54,7 +56,9 @@ def statistics(values, shares, areas):
 @pytest.mark.parametrize("weights", ["none", "area"])
 @pytest.mark.parametrize("zones", ["boxes.gpkg", "parcels"])
 def test_zonal_weights_by_share_and_area_under_a_mask_of_bits(run, write, monkeypatch, zones, weights):
-    monkeypatch.setattr(zonal, "read_zones", lambda *_, **__: SimpleNamespace(ids=np.arange(len(BOXES))))
+    monkeypatch.setattr(
+        zonal, "read_zones", lambda *_, **__: SimpleNamespace(ids=np.arange(len(BOXES)), path="a")
+    )
     monkeypatch.setattr(zonal, "rings_on", lambda *_: box_rings())
     monkeypatch.setattr(zonal, "cell_areas", lambda _: CellAreas(HEIGHTS, WIDTHS))
     values, random = noise((3, ROWS, COLUMNS), 0.2), np.random.default_rng(0)
@@ -87,7 +91,7 @@ def test_sample_takes_each_points_pixel_from_variables_in_unlike_chunks(run, tmp
     np.testing.assert_array_equal(table["height"], heights[rows, columns].repeat(5))
 
 
-@pytest.mark.parametrize("source", [zonal.CUDA, zonal.SPANS_CUDA], ids=["zones", "spans"])
+@pytest.mark.parametrize("source", [zonal_tallies.CUDA, zonal_tallies.SPANS_CUDA], ids=["zones", "spans"])
 def test_the_kernels_compile_with_areas(source):
     assert "error" not in compile_cuda(source, BY_AREA=1, VALUE="double")
 
@@ -95,7 +99,7 @@ def test_the_kernels_compile_with_areas(source):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_the_span_kernel_gives_the_cpus_tallies_under_sanitizers(tmp_path):
-    (tmp_path / "span_tallies.cu").write_text(zonal.SPANS_CUDA.text(BY_AREA=1))
+    (tmp_path / "span_tallies.cu").write_text(zonal_tallies.SPANS_CUDA.text(BY_AREA=1))
     main, program = Path(ROOT, "tests/support/span_tallies_on_host.cpp"), tmp_path / "program"
     checks = ["-fsanitize=address,bounds", "-fno-sanitize-recover=all", "-fno-strict-aliasing"]
     subprocess.run(["g++", "-std=c++17", "-w", *checks, f"-I{tmp_path}", main, "-o", program], check=True)
@@ -103,7 +107,7 @@ def test_the_span_kernel_gives_the_cpus_tallies_under_sanitizers(tmp_path):
     region = slice(0, ROWS), slice(0, COLUMNS)
     ((spans, shares),) = make_outlines(box_rings(), len(BOXES), grid).spans(np.arange(3), *region)
     values, areas = noise((3, ROWS * COLUMNS), 0.2), np.outer(HEIGHTS, WIDTHS).ravel()
-    expected = np.tile(zonal.EMPTY_TALLY, (3, 3, 1))
+    expected = np.tile(zonal_tallies.EMPTY_TALLY, (3, 3, 1))
     tally_spans(values, areas, spans, shares, expected)
     given = [np.array([len(spans), 3, *values.shape]), values, areas, spans, shares]
     quiet = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from headrace import InputError
 from headrace.workloads.molecular.sasa import sphere_points
 from support.molecules import Peptide, columns, degrees_between, run, shortest_images
 
@@ -112,13 +113,18 @@ def test_contacts_are_those_of_every_pair_of_heavy_atoms(case, peptide, store, t
 
 def test_distances_are_between_centres_of_mass_or_nearest_atoms(peptide, store, tmp_path, device):
     a, b = peptide.protein[:108], peptide.water[:3]
-    pairs = {"chain to water": [a.tolist(), b.tolist()], "bond": [[0], [1]]}
+    pairs = {"chain to water": [a.tolist(), b.tolist()], "bond": [0, [1]]}
     centres = [np.average(peptide.positions[:, atoms], 1, peptide.masses[atoms]) for atoms in (a, b)]
     steps = [
         shortest_images(step, box) for step, box in zip(centres[1] - centres[0], peptide.boxes, strict=True)
     ]
     found = columns(run("distances", store, tmp_path, device, SMALL_BATCHES, pairs=pairs))
     np.testing.assert_allclose(found["chain to water"], np.linalg.norm(steps, axis=1), atol=1e-5)
+    plain = columns(run("distances", store, tmp_path, device, pairs=pairs, weights="none", stop=1))
+    step = peptide.positions[0, b].mean(axis=0) - peptide.positions[0, a].mean(axis=0)
+    assert plain["chain to water"] == pytest.approx(
+        np.linalg.norm(shortest_images(step, peptide.boxes[0])), abs=1e-4
+    )
     found = columns(run("distances", store, tmp_path, device, pairs=pairs, mode="min"))
     np.testing.assert_allclose(
         found["chain to water"], [peptide.distances(frame, a, b).min() for frame in range(FRAMES)]
@@ -201,3 +207,12 @@ def test_a_frame_with_nan_is_marked_and_spoils_averages_unless_it_is_skipped(pep
     ):
         assert np.isnan(columns(spoilt, table)[share]).all()
         np.testing.assert_allclose(columns(skipped, table)[share], columns(clean, table)[share])
+
+
+def test_sasa_of_a_part_is_its_share_of_the_whole_surface(peptide, store, tmp_path, device):
+    whole = columns(run("sasa", store, tmp_path, device, stop=1), "sasa.residues")
+    part = run("sasa", store, tmp_path, device, stop=1, measure=peptide.protein[108:])
+    assert columns(part, "sasa.residues")["residue"].tolist() == list(range(12, 20))
+    np.testing.assert_allclose(columns(part)["sasa"], whole["mean"][12:].sum())
+    with pytest.raises(InputError, match="atoms that select lacks"):
+        run("sasa", store, tmp_path, device, measure=peptide.water)
