@@ -6,19 +6,23 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import zarr
 
 import headrace
 from headrace.devices.machine import open_device
-from headrace.each import small
+from headrace.each import helpers, plan, small
+from headrace.each.listing import NamedStore
 from headrace.engine.executors import choose
 from headrace.engine.pipeline import engine, shared_lanes
 from headrace.errors import DeviceFaultError, HeadraceError, InputError, TransientError
+from headrace.job import make_job
 from headrace.outputs import Rows, Sum
 from headrace.workload import Finished, Input, Plan
 from support import runs
+from support.clusters import eventually
 from support.rasters import noise, write_raster
 from support.runs import COLUMNS, ROWS, Forks, Reduced, Table, make_store, status, stop_after
 from support.trajectory_files import solvated
@@ -93,7 +97,7 @@ class Centred(headrace.Workload):
         squares = (batch["x"] - batch.constants["total"]) ** 2
         return {"far": squares.max(axis=1), "squares": squares.sum(axis=0)}
 
-    def finish(self, merged, plan, source):
+    def finish(self, merged, *_):
         (squares,) = merged["squares"]
         squares /= 3
         return Finished({}, {"most": float(squares.max())}, tables={"columns": {"squares": squares}})
@@ -318,3 +322,71 @@ def test_workers_each_keep_lanes_for_their_small_stores(data, out):
     assert kept(out) == (6, 0)
     assert_joined(out, stores)
     assert done_again(run(data, out)) == []
+
+
+@pytest.mark.slow
+def test_helpers_give_the_same_results_and_leave_what_they_cannot_do(
+    data, out, tmp_path, monkeypatch, device
+):
+    pytest.importorskip("MDAnalysis")
+    for seed in range(6):
+        (data / f"rep{seed}").mkdir(parents=True)
+        _, topology = solvated(data / f"rep{seed}", frame_count=9 - seed, seed=seed)
+    job = {"each": True, "source": {"topology": topology}, "device": device, "prefetch": 0}
+    alone = headrace.run("rmsd,rg,rmsf", data, tmp_path / "alone", **job)
+    helped, children = {}, set(psutil.Process().children())
+
+    class Awaited(helpers.Helpers):
+        """The run waits for it to be ready. It is killed while its third store is on the device."""
+
+        def give(self, work):
+            super().give(work)
+            eventually(lambda: self._free.qsize() == helpers._CONNECTIONS_EACH)
+
+        def do(self, number, carry):
+            def carry_and_kill(*step):
+                if number == 2 and is_doomed:
+                    self.stop()
+                return carry(*step)
+
+            helped[number] = super().do(number, carry_and_kill)
+            return helped[number]
+
+    def run_helped(**settings):
+        result = headrace.run("rmsd,rg,rmsf", data, out, **job | settings)
+        assert set(psutil.Process().children()) <= children
+        return result
+
+    monkeypatch.setattr(plan, "Helpers", Awaited)
+    monkeypatch.setattr(plan, "count_helpers", lambda *_: 1)
+    for is_doomed in (True, False):
+        result = run_helped(overwrite=True)
+        assert all(result.table(name).equals(alone.table(name)) for name in ("rmsd", "rg", "rmsf"))
+        assert result.card["warnings"] == alone.card["warnings"]
+        assert bool(helped[2]) != is_doomed
+    assert all(helped.values())
+    assert len(helped) == 6
+    solvated(data / "rep1", frame_count=12, seed=1)
+    with pytest.raises(InputError, match=r"1 of 6 stores failed(?s:.*)rep1/md\.xtc: It has changed"):
+        run_helped()
+    assert [number for number in range(6) if not helped[number]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("workload", "count", "cores", "settings", "expected"),
+    [
+        ("rg", 200, 16, {}, 4),
+        ("rg", 200, 4, {}, 1),
+        ("rg", 200, 2, {}, 0),
+        ("rg", 10, 16, {}, 0),
+        ("rg", 200, 16, {"host_memory": "512MiB"}, 0),
+        ("rg", 200, 16, {"workers": 2}, 0),
+        (Table, 200, 16, {}, 0),
+    ],
+)
+def test_helpers_start_only_where_they_pay_and_are_safe(
+    monkeypatch, workload, count, cores, settings, expected
+):
+    monkeypatch.setattr(helpers, "usable_cores", lambda: cores)
+    job = make_job(workload, "a.xtc", "out", settings={"host_memory": "8GiB"} | settings)
+    assert helpers.count_helpers(job, [NamedStore("a.xtc", job.store)] * count) == expected

@@ -189,9 +189,10 @@ class EachAttempt:
         workers.start(self._model.machine, self._model.workers)
         runner: Runner
         if workers.is_in_process() or not self._workers_take_whole_stores:
-            runner = local = StoreRunner(work, plan.planner, plan.first)
+            runner = local = StoreRunner(work, plan.planner, plan.first, plan.helpers)
             under_way, window = local.progress, 2 * local.stores_at_once
         else:
+            plan.helpers.stop()
             runner = workers.store_runner(plan.job.workloads, work)
             under_way, window = {}, len(waiting)
 

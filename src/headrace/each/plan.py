@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from headrace.each.helpers import Helpers, count_helpers
 from headrace.each.listing import NamedStore, list_stores
+from headrace.each.small import may_be_small
 from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.resume.folder import CARD
 from headrace.errors import HeadraceError, InputError
@@ -43,6 +45,8 @@ class EachPlan:
     """Of the first store that can be planned. It shows the job's own faults early, and finds its tuning."""
     seconds: float
     planner: Planner
+    helpers: Helpers
+    """For the first run of this plan."""
 
     @property
     def tables(self) -> list[str]:
@@ -67,13 +71,18 @@ class EachPlan:
 def plan_each(job: Job) -> EachPlan:
     """A store that cannot be planned fails on its own later. Where none can, the job is refused."""
     started, stores, planner = time.perf_counter(), list_stores(job), Planner()
+    helpers = Helpers(count_helpers(job, stores), [type(workload).__module__ for workload in job.workloads])
     first_error: HeadraceError | None = None
     for store in stores:
         try:
             first = planner.plan(job_of_store(job, store))
-            return EachPlan(job, stores, first, time.perf_counter() - started, planner)
         except HeadraceError as error:
             first_error = first_error or error
+        else:
+            if not may_be_small(first, len(stores)):
+                helpers.stop()
+            return EachPlan(job, stores, first, time.perf_counter() - started, planner, helpers)
+    helpers.stop()
     assert first_error is not None
     if len(stores) == 1:
         raise first_error

@@ -16,11 +16,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from headrace.devices.machine import Machine
+from headrace.devices.machine import Machine, open_device
+from headrace.each.folders import HIDDEN
+from headrace.each.helpers import Helpers
 from headrace.each.listing import NamedStore
 from headrace.each.plan import Planner, holding_warnings, job_of_store
-from headrace.each.records import read_record, record_path
-from headrace.each.small import SmallStores, changes_since
+from headrace.each.records import record_path
+from headrace.each.small import ChangedError, Done, SmallStores, recorded
+from headrace.each.warm_engine import WarmEngine
 from headrace.engine.attempt import Attempt
 from headrace.engine.card import Card, describe_briefly
 from headrace.engine.executors.choose import Workers
@@ -30,7 +33,7 @@ from headrace.engine.metrics.summary import WorkerMetrics
 from headrace.engine.pipeline.engine import process_name
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
-from headrace.engine.prepare import Planned, Prepared, first_few, prepare
+from headrace.engine.prepare import Planned, Prepared, prepare
 from headrace.engine.resume.basis import Basis
 from headrace.engine.resume.folder import CARD
 from headrace.errors import DeviceFaultError, HeadraceError, InputError, blame
@@ -58,10 +61,6 @@ class StoreReport(PartReport):
     """Where it went through a shared lane: its batches, with the lanes of all stores as readers and in flight."""
 
 
-class _ChangedError(InputError):
-    """A store is no longer the one that its results are of."""
-
-
 @dataclass(frozen=True, eq=False)
 class Stores:
     """All that a process needs to run any of a job's stores. It can be pickled."""
@@ -77,6 +76,16 @@ class Stores:
     temporaries: Path
     workers: int
     """How many processes share the stores."""
+
+    def job_of(self, number: int) -> Job:
+        return job_of_store(self.job, self.stores[number])
+
+    def folder_of(self, number: int) -> Path:
+        return self.job.out / self.folders[number]
+
+    def small_stores(self) -> SmallStores:
+        count = math.ceil(len(self.stores) / self.workers)
+        return SmallStores(self.machine, self.job.settings, self.preferred, count, self.temporaries)
 
     def start(self, device_label: str) -> "StoreRunner":
         """On a Dask worker."""
@@ -98,15 +107,21 @@ class _Outcome:
 class StoreRunner:
     """A `Runner` whose parts are stores. Only a fault of the device ends a store's future in an error."""
 
-    def __init__(self, work: Stores, planner: Planner, planned: Planned | None = None) -> None:
+    def __init__(
+        self, work: Stores, planner: Planner, planned: Planned | None = None, helpers: Helpers | None = None
+    ) -> None:
         self.progress: dict[int, tuple[int, int]] = {}
         """For each store that has begun to stream, its input bytes that are done, and all of them."""
         self._work, self._planner, self._planned = work, planner, planned
-        settings, self._small = work.job.settings, None
+        self._small, self._helpers = work.small_stores(), helpers or Helpers()
+        self._engine: WarmEngine | None = None
+        self.stores_at_once = _LARGE_STORES_AT_ONCE
+        settings, lane_count = work.job.settings, self._small.lane_count
         if not work.are_shown and settings.workers == 1 and not settings.scheduler:
-            count = math.ceil(len(work.stores) / work.workers)
-            self._small = SmallStores(work.machine, settings, work.preferred, count, work.temporaries)
-        self.stores_at_once = _LARGE_STORES_AT_ONCE + (self._small.lane_count if self._small else 0)
+            device = open_device(work.machine.devices[0])
+            self._engine = WarmEngine(device, settings, lane_count, work.job.out / HIDDEN)
+            self.stores_at_once = max(_LARGE_STORES_AT_ONCE + lane_count, self._helpers.connection_count)
+            self._helpers.give(work)
         self._places = threading.Semaphore(_LARGE_STORES_AT_ONCE)
         """A store holds one from when it is planned, unless it turns out to be small."""
         self._streaming = threading.Lock()
@@ -124,27 +139,28 @@ class StoreRunner:
 
     def close(self) -> None:
         self._closing.set()
-        if self._small:
-            self._small.stop()
+        if self._engine:
+            self._engine.stop()
+        self._helpers.stop()
         self._threads.shutdown(cancel_futures=True)
-        if self._small:
-            self._small.close()
+        if self._engine:
+            self._engine.close()
 
     def _run(self, number: int) -> PartReport:
-        outcome, error = _Outcome(), None
-        folder = self._work.job.out / self._work.folders[number]
+        outcome, error, folder = _Outcome(), None, self._work.folder_of(number)
         with holding_warnings(), ExitStack() as place:
             place.enter_context(self._places)
             started = time.perf_counter()
             try:
-                planned = self._plan(number)
                 needs_folder = self._work.are_shown or folder.is_dir()
-                is_done = not needs_folder and (
-                    self._is_recorded(number, planned, folder, outcome)
-                    or self._run_as_small(number, planned, folder, outcome, place)
-                )
-                if not is_done:
-                    self._run_in_folder(number, planned, folder, started, outcome)
+                done = None if needs_folder else self._leave_to_helper(number, place)
+                if not done:
+                    planned = self._plan(number)
+                    done = None if needs_folder else self._run_as_small(number, planned, outcome, place)
+                    if not done:
+                        self._run_in_folder(number, planned, folder, started, outcome)
+                if done:
+                    self._note(number, done, outcome)
             except (DeviceFaultError, CancelledError):
                 raise
             except Exception as failure:
@@ -152,53 +168,46 @@ class StoreRunner:
         return self._report(number, outcome, error, time.perf_counter() - started)
 
     def _plan(self, number: int) -> Planned:
-        work, planned = self._work, self._planned
+        job, planned = self._work.job_of(number), self._planned
         self._stop_if_closing()
-        job = job_of_store(work.job, work.stores[number])
         if planned is None or planned.job.store != job.store:
             planned = self._planner.plan(job)
         self._stop_if_closing()
         return replace(planned, job=replace(planned.job, settings=job.settings))
 
-    def _is_recorded(self, number: int, planned: Planned, folder: Path, outcome: _Outcome) -> bool:
-        """Whether the store has a record that still holds. It is refused where a run in a folder would be."""
-        record, settings, machine = read_record(folder), planned.job.settings, self._work.machine
-        if record is None:
-            return False
-        changes = changes_since(record, folder, planned, machine)
-        if changes and not settings.overwrite:
-            planned.refuse_another_job(record.manifest)
-            if not settings.update:
-                raise _changed_error(first_few(changes))
-        if changes or (settings.strict and not record.card["strict"]):
-            return False
-        warnings, kind = record.card["warnings"], record.manifest.device_kind
-        if kind != machine.kind:
-            warnings = [*warnings, f"The results were computed on {kind}, and stay as they are."]
-        outcome.card = record.card | {"parts_resumed": record.card["parts_total"], "warnings": warnings}
-        self.progress[number] = (record.card["input_bytes"],) * 2
-        return True
+    def _leave_to_helper(self, number: int, place: ExitStack) -> Done | None:
+        if not (self._engine and self._helpers.are_free):
+            return None
+        place.close()
+        done = self._helpers.do(number, functools.partial(self._engine.carry, number))
+        if not done:
+            place.enter_context(self._places)
+        return done
 
     def _run_as_small(
-        self, number: int, planned: Planned, folder: Path, outcome: _Outcome, place: ExitStack
-    ) -> bool:
-        """Whether the store is small, and now done."""
-        small = self._small and self._small.fit(planned)
-        if not (self._small and small):
-            return False
+        self, number: int, planned: Planned, outcome: _Outcome, place: ExitStack
+    ) -> Done | None:
+        """None if the store needs a folder."""
+        folder = self._work.folder_of(number)
+        done = recorded(planned, folder, self._work.machine)
+        if done or not self._engine:
+            return done
+        small = self._small.fit(planned)
+        if not small:
+            return None
         place.close()
         outcome.has_begun, self.progress[number] = True, (0, small.input_bytes)
         outcome.card = {"warnings": planned.source.warnings}
-        done = self._small.run(small, number, folder)
-        if done is None:
+        done = self._small.run(small, number, folder, functools.partial(self._engine.carry, number))
+        if not done:
             place.enter_context(self._places)
-            return False
-        outcome.card, outcome.metrics = done.card, {process_name(): done.metrics}
-        lanes = self._small.lane_count
-        outcome.schedules = [
-            replace(each, prefetch=lanes - 1, lanes=lanes, readers=lanes) for each in small.schedules
-        ]
-        return True
+        return done
+
+    def _note(self, number: int, done: Done, outcome: _Outcome) -> None:
+        outcome.card, outcome.schedules = done.card, done.schedules
+        self.progress[number] = (done.card["input_bytes"],) * 2
+        if done.work and self._engine:
+            outcome.metrics = {process_name(): self._engine.note_commit(done.work, done.card["parts_total"])}
 
     def _run_in_folder(
         self, number: int, planned: Planned, folder: Path, started: float, outcome: _Outcome
@@ -234,7 +243,7 @@ class StoreRunner:
                 return prepare_with(overwrite=True)
             update = None if settings.update else prepare_with(update=True).update
             if update:
-                raise _changed_error(update.changes) from refusal
+                raise ChangedError.of(update.changes) from refusal
             raise
 
     def _carry_out(self, number: int, attempt: Attempt) -> None:
@@ -258,7 +267,7 @@ class StoreRunner:
 
     @contextmanager
     def _whole_budget(self) -> Iterator[None]:
-        with self._streaming, self._small.vacated() if self._small else nullcontext():
+        with self._streaming, self._engine.vacated() if self._engine else nullcontext():
             yield
 
     def _stop_if_closing(self) -> None:
@@ -296,13 +305,9 @@ class StoreRunner:
             warnings=tuple(card.get("warnings", ())),
             metrics=outcome.metrics,
             was_refused=not outcome.has_begun and isinstance(error, InputError),
-            needs_update=isinstance(error, _ChangedError),
+            needs_update=isinstance(error, ChangedError),
             schedules=outcome.schedules,
         )
-
-
-def _changed_error(changes: Sequence[str]) -> _ChangedError:
-    return _ChangedError(f"It has changed since it was analysed: {'; '.join(changes)}. Give --update.")
 
 
 class _BriefAttempt(Attempt):

@@ -9,29 +9,27 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.devices.cuda.nvml import read_gpu
-from headrace.devices.machine import Machine, open_device
-from headrace.each.records import StoreRecord, read_stamps, write_record
+from headrace.devices.machine import Machine
+from headrace.each.records import StoreRecord, read_record, read_stamps, write_record
 from headrace.engine import publish
 from headrace.engine.attempt import emptiness_notice
 from headrace.engine.card import Card, describe_briefly
-from headrace.engine.metrics.record import Record, resident_bytes
-from headrace.engine.metrics.summary import WorkerMetrics
-from headrace.engine.pipeline.shared_lanes import HeldPart, SharedLanes
+from headrace.engine.metrics.record import Record
+from headrace.engine.pipeline.shared_lanes import HeldPart
 from headrace.engine.planning.grid import Coverage
 from headrace.engine.planning.memory import Budget, budget_of, kept_bytes, partial_bytes
 from headrace.engine.planning.passes import Member
 from headrace.engine.planning.room import check_room
 from headrace.engine.planning.schedule import Schedule
 from headrace.engine.planning.step import Step
-from headrace.engine.prepare import Planned, lay_out
+from headrace.engine.prepare import Planned, first_few, lay_out
 from headrace.engine.resume.checks import first_change
 from headrace.engine.resume.digests import digest
 from headrace.engine.resume.folder import Manifest
@@ -43,7 +41,6 @@ from headrace.engine.sinks.spill import SavedArray
 from headrace.errors import DeviceMemoryError, InputError, TransientError
 from headrace.settings import Settings
 from headrace.source import Source
-from headrace.storage.writing.durable import sync, writing
 from headrace.storage.writing.tables import arrow_tables
 from headrace.units import MiB
 from headrace.workload import Columns, Finished
@@ -57,13 +54,27 @@ _CORE_SECONDS = (0.1, 2.0)
 """A store that is quicker than the first on one core is always small, and one slower than the second never."""
 _MOST_LANES = 32
 _FULL_BATCHES = Settings(batch_size="8MiB")
-_FLUSH_SECONDS = 0.25
-"""The records' names are flushed together, and the process's memory is looked at, once in this time."""
+
+Carry = Callable[[Step, Schedule], list[HeldPart]]
+"""Takes a step through a lane."""
 
 
-class Outcome(NamedTuple):
+class Done(NamedTuple):
+    """A store that has its record."""
+
     card: Card
-    metrics: WorkerMetrics
+    work: Record | None = None
+    """None if an earlier run did it."""
+    schedules: Sequence[Schedule] = ()
+    """Its batches, with the lanes of all stores as its readers and as in flight."""
+
+
+class ChangedError(InputError):
+    """A store is no longer the one that its results are of."""
+
+    @classmethod
+    def of(cls, changes: Sequence[str]) -> "ChangedError":
+        return cls(f"It has changed since it was analysed: {'; '.join(changes)}. Give --update.")
 
 
 class SmallRun(NamedTuple):
@@ -79,7 +90,7 @@ class _LargeTablesError(Exception):
 
 
 class SmallStores:
-    """Runs the small ones among `store_count` stores. Many threads may use it at once."""
+    """All that is done for the small ones among `store_count` stores, but on the device. Threads may share it."""
 
     def __init__(
         self,
@@ -91,23 +102,14 @@ class SmallStores:
     ) -> None:
         self._machine, self._settings, self._preferred = machine, settings, preferred
         self._budget, self._temporaries = budget_of(machine, settings), temporaries
-        self._most_core_seconds = min(max(store_count * _SAVED_SECONDS, _CORE_SECONDS[0]), _CORE_SECONDS[1])
+        self._store_count = store_count
         lanes = min(self._budget.cores, _MOST_LANES) if settings.prefetch is None else settings.prefetch + 1
         self.lane_count = min(lanes, settings.readers or lanes, store_count)
-        self._lanes = SharedLanes(open_device(machine.devices[0]), settings, self.lane_count)
-        self._lock = threading.Lock()
-        self._unflushed: set[Path] = set()
-        self._next_flush = 0.0
 
     def fit(self, planned: Planned) -> SmallRun | None:
         """None unless the store is small, and every lane could carry one like it within the budget."""
-        passes, budget = planned.passes, self._budget
-        core_seconds = sum(work.once_bytes / work.core_bytes_per_second for work in passes)
-        if core_seconds > self._most_core_seconds or any(
-            work.once_bytes > _MOST_INPUT_BYTES for work in passes
-        ):
-            return None
-        if any(type(sink) not in (RowsSink, ReductionSink) for work in passes for sink in work.sinks):
+        budget = self._budget
+        if not may_be_small(planned, self._store_count):
             return None
         steps, decisions = lay_out(planned, self._machine, budget, {})
         # Whoever sets the size of parts wants them committed one by one.
@@ -120,11 +122,11 @@ class SmallStores:
         input_bytes = sum(Coverage(step.work, step.layout.grid).input_bytes for step in steps)
         return SmallRun(planned, steps, schedules, decisions, input_bytes)
 
-    def run(self, small: SmallRun, number: int, folder: Path) -> Outcome | None:
+    def run(self, small: SmallRun, number: int, folder: Path, carry: Carry) -> Done | None:
         """Commit the store's record. None if the store must run as a large one does, which retries and spills."""
         planned, source = small.planned, small.planned.source
         try:
-            held = self._stream(small, number)
+            held = _stream(small, carry)
             tables, facts = _finish(small.steps, held, source)
         except (TransientError, DeviceMemoryError, _LargeTablesError):
             return None
@@ -135,25 +137,15 @@ class SmallStores:
         manifest = Manifest(planned.identity.to_json(), self._machine.kind, small.decisions, results)
         record = StoreRecord(manifest, card, _frame_digests(small.steps))
         write_record(folder, record, tables, _stamps(small.steps, held), self._temporaries)
-        metrics = WorkerMetrics(self._lanes.device.label, Record(number), card["parts_total"])
+        work, lanes = Record(number), self.lane_count
         for part in itertools.chain(*held.values()):
-            metrics.record.add(part.record)
-        self._now_and_then(folder.parent, metrics)
+            work.add(part.record)
         track = f"commit {threading.current_thread().name.rpartition('_')[2]}"
-        metrics.record.span("commit", track, begun, time.perf_counter())
-        return Outcome(card, metrics)
-
-    def vacated(self) -> AbstractContextManager[None]:
-        """For a large store, which needs the whole budget."""
-        return self._lanes.vacated()
-
-    def stop(self) -> None:
-        self._lanes.stop()
-
-    def close(self) -> None:
-        """Call it once every `run` has ended."""
-        self._lanes.close()
-        self._flush()
+        work.span("commit", track, begun, time.perf_counter())
+        schedules = [
+            replace(each, prefetch=lanes - 1, lanes=lanes, readers=lanes) for each in small.schedules
+        ]
+        return Done(card, work, schedules)
 
     def _schedule(self, step: Step) -> Schedule:
         """A run alone cuts small batches to keep its cores busy. Here that is only needed to get the same sums."""
@@ -183,40 +175,51 @@ class SmallStores:
         device_bytes = self.lane_count * schedule.device_bytes - shared_bytes
         return host_bytes <= budget.host_bytes and device_bytes <= budget.device_bytes
 
-    def _stream(self, small: SmallRun, number: int) -> dict[str, list[HeldPart]]:
-        """Each step's parts, by its name."""
-        source, held = small.planned.source, dict[str, list[HeldPart]]()
-        for step, schedule in zip(small.steps, small.schedules, strict=True):
-            for notice in schedule.notices:
-                source.warn(notice)
-            step = publish.with_earlier_results(step, small.steps, source, _readers(small.steps, held))
-            held[step.name] = self._lanes.run(step, schedule, number)
-            counts = [part.record.counts for part in held[step.name]]
-            if all(0 < each["chunks"] == each["filled_chunks"] for each in counts):
-                source.warn(emptiness_notice(step))
-        return held
 
-    def _now_and_then(self, records: Path, metrics: WorkerMetrics) -> None:
-        with self._lock:
-            self._unflushed.add(records)
-            if time.perf_counter() < self._next_flush:
-                return
-            self._next_flush = time.perf_counter() + _FLUSH_SECONDS
-        self._flush()
-        device = self._lanes.device
-        with device.bound():
-            metrics.peak_device_bytes, reading = device.used_bytes(), read_gpu(device.label)
-        metrics.peak_host_bytes, metrics.readings = resident_bytes(), [reading] if reading else []
-
-    def _flush(self) -> None:
-        with self._lock:
-            folders, self._unflushed = self._unflushed, set()
-        for folder in folders:
-            with writing(folder):
-                sync(folder)
+def may_be_small(planned: Planned, store_count: int) -> bool:
+    """As far as its plan alone shows."""
+    passes, (least, most) = planned.passes, _CORE_SECONDS
+    core_seconds = sum(work.once_bytes / work.core_bytes_per_second for work in passes)
+    return (
+        core_seconds <= min(max(store_count * _SAVED_SECONDS, least), most)
+        and all(work.once_bytes <= _MOST_INPUT_BYTES for work in passes)
+        and all(type(sink) in (RowsSink, ReductionSink) for work in passes for sink in work.sinks)
+    )
 
 
-def changes_since(record: StoreRecord, folder: Path, planned: Planned, machine: Machine) -> list[str]:
+def recorded(planned: Planned, folder: Path, machine: Machine) -> Done | None:
+    """None unless the store has a record that still holds. It is refused where a run in a folder would be."""
+    record, settings = read_record(folder), planned.job.settings
+    if record is None:
+        return None
+    changes = _changes_since(record, folder, planned, machine)
+    if changes and not settings.overwrite:
+        planned.refuse_another_job(record.manifest)
+        if not settings.update:
+            raise ChangedError.of(first_few(changes))
+    if changes or (settings.strict and not record.card["strict"]):
+        return None
+    warnings, kind = record.card["warnings"], record.manifest.device_kind
+    if kind != machine.kind:
+        warnings = [*warnings, f"The results were computed on {kind}, and stay as they are."]
+    return Done(record.card | {"parts_resumed": record.card["parts_total"], "warnings": warnings})
+
+
+def _stream(small: SmallRun, carry: Carry) -> dict[str, list[HeldPart]]:
+    """Each step's parts, by its name."""
+    source, held = small.planned.source, dict[str, list[HeldPart]]()
+    for step, schedule in zip(small.steps, small.schedules, strict=True):
+        for notice in schedule.notices:
+            source.warn(notice)
+        step = publish.with_earlier_results(step, small.steps, source, _readers(small.steps, held))
+        held[step.name] = carry(step, schedule)
+        counts = [part.record.counts for part in held[step.name]]
+        if all(0 < each["chunks"] == each["filled_chunks"] for each in counts):
+            source.warn(emptiness_notice(step))
+    return held
+
+
+def _changes_since(record: StoreRecord, folder: Path, planned: Planned, machine: Machine) -> list[str]:
     """A sentence for each way in which the store is not the one that its record is of."""
     changes = planned.differences(record.manifest)
     if changes:

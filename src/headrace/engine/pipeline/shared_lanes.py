@@ -59,19 +59,29 @@ class SharedLanes:
         self._resources = ExitStack()
         self._is_warm = self._is_vacated = self._is_closing = False
 
-    def run(self, step: Step, schedule: Schedule, number: int) -> list[HeldPart]:
-        """All parts of a step that writes no arrays, under a schedule for one lane. Their spans carry `number`."""
-        lane, order = self._take_lane(), _Order(step, schedule, number, Future())
+    def run(self, step: Step, schedule: Schedule, number: int, useful_lanes: float) -> list[HeldPart]:
+        """All parts of a step that writes no arrays, under a schedule for one lane. Their spans carry `number`.
+
+        Where there are `useful_lanes` already, the step waits for one of them.
+        """
+        lane, order = (
+            self._take_lane(min(useful_lanes, self._count)),
+            _Order(step, schedule, number, Future()),
+        )
         try:
             lane.orders.put(order)
             while wait([order.parts], _POLL_SECONDS).not_done:
                 self._check()
         finally:
             with self._changed:
+                # Waking all who wait for one lane would have each take the GIL in vain.
+                if self._is_warm and not self._is_vacated:
+                    self._changed.notify()
+                else:
+                    self._changed.notify_all()
                 if order.parts.done():
                     self._idle.append(lane)
                     self._is_warm = True
-                self._changed.notify_all()
         return order.parts.result()
 
     @contextmanager
@@ -102,13 +112,13 @@ class SharedLanes:
         if len(self._idle) == len(self._all):
             self._end_lanes()
 
-    def _take_lane(self) -> "_LaneThread":
+    def _take_lane(self, most_lanes: float) -> "_LaneThread":
         """The lane that was used last, since it is the warmest. The first step runs alone, as it compiles."""
         with self._changed:
             while not self._is_closing:
                 if not self._is_vacated and self._idle:
                     return self._idle.pop()
-                if not self._is_vacated and len(self._all) < (self._count if self._is_warm else 1):
+                if not self._is_vacated and len(self._all) < (most_lanes if self._is_warm else 1):
                     return self._new_lane()
                 self._wait()
         raise CancelledError
