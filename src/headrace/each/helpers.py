@@ -25,7 +25,7 @@ from headrace.errors import DeviceFaultError
 from headrace.job import Job, is_catalogued
 from headrace.units import GiB
 from headrace.urls import is_url
-from headrace.workloads.models.setup import has_setup
+from headrace.workload.contract import has_setup
 
 _MOST_HELPERS, _CONNECTIONS_EACH = 4, 5
 _FEWEST_STORES = 50
