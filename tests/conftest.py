@@ -28,7 +28,8 @@ def pytest_runtest_setup(item):
         return
     if not gpu_count():
         pytest.skip("needs a CUDA device and CuPy")
-    device_decoder(pieces.ZSTD).is_compiled()
+    for kind in (pieces.ZSTD, pieces.ZLIB):
+        device_decoder(kind).is_compiled()
     wait_for_kernels()  # Otherwise the host would decode meanwhile.
 
 

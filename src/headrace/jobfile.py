@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
+from headrace.checked_model import CheckedModel
 from headrace.errors import InputError, choices
 from headrace.formats.text import UTF_8, decode_text
 from headrace.job import (
@@ -37,10 +38,8 @@ Spec = dict[str, Any]
 _REQUIRED = ("workload", "store")
 
 
-class Options(BaseModel):
+class Options(CheckedModel):
     """What a job may say about tuning and reporting, beside its settings."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     tune: bool = False
     """Before a run, tune if no tuning is saved for this workload, store layout and machine."""

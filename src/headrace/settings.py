@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from headrace.checked_model import CheckedModel
 from headrace.errors import InputError, choices
 from headrace.units import exact_bytes, parse_bytes
 
@@ -38,7 +39,7 @@ def _names(names: Any) -> Any:
 Size = Annotated[int, BeforeValidator(parse_bytes)]
 
 
-class Settings(BaseModel):
+class Settings(CheckedModel):
     """How a job runs. A setting left as None is tuned, or follows from the machine.
 
     Raises:
@@ -49,8 +50,6 @@ class Settings(BaseModel):
         >>> Settings(device="cpu").replace(host_memory="1GiB").host_memory
         1073741824
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """auto, cpu, cuda, or cuda:0,1 for some of the GPUs."""

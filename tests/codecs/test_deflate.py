@@ -103,7 +103,7 @@ def test_streams_of_any_size_and_alignment_decode_on_a_gpu(tmp_path, name, size)
 @pytest.mark.parametrize("changed", [0, 12_345, -1])
 @pytest.mark.parametrize("name", COMPRESSORS)
 def test_a_device_finds_one_changed_byte_by_the_checksum(tmp_path, name, changed, device):
-    """The stream is a sound one of other values, so it is safe for nvCOMP."""
+    """The stream is a sound one of other values."""
     sound, other, trailer_bytes = compressed(name, VALUES), VALUES.copy(), 8 if name == "gzip" else 4
     other[changed] += 1
     wrong = compressed(name, other)[:-trailer_bytes] + sound[-trailer_bytes:]

@@ -136,13 +136,13 @@ def _gpu() -> dict[str, str]:
     if any(obstacles):
         findings["left out"] = ". ".join(dict.fromkeys(filter(None, obstacles)))
     findings["kernels"] = _try_a_kernel(machine.devices[0], install)
-    findings["decoding"] = "on the GPU (deflate and LZ4 by nvCOMP)"
+    findings["decoding"] = "on the GPU (LZ4 by nvCOMP)"
     obstacle = machine.decoder_obstacles.get(pieces.LZ4)
     if obstacle:
         remedy = (
             f"; mend it with: {install}" if obstacle in (nvcomp.NOT_INSTALLED, nvcomp.WRONG_VERSION) else ""
         )
-        findings["decoding"] = f"deflate and LZ4 on the host only, as {obstacle}{remedy}"
+        findings["decoding"] = f"LZ4 on the host only, as {obstacle}{remedy}"
     findings["counters"] = shutil.which("ncu") or "tune --counters needs Nsight Compute (ncu) on PATH"
     return findings
 
@@ -154,7 +154,8 @@ def _try_a_kernel(label: str, install: str) -> str:
     device = open_device(label)
     try:
         with device.bound():
-            device.has_decoders([pieces.ZSTD])  # This compiles it, for later runs.
+            for kind in (pieces.ZSTD, pieces.ZLIB):
+                device.has_decoders([kind])  # This compiles it, for later runs.
             int(device.xp.arange(4).sum())
     except Exception as error:  # A missing compiler or header shows in many ways.
         return f"cannot be compiled ({' '.join(str(error).split()):.200}); try: {install}"

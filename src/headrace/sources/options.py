@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import field_validator
 
+from headrace.checked_model import CheckedModel
 from headrace.formats.date_range import DateRange
 
 
-class SourceOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+class SourceOptions(CheckedModel):
+    """The options of one kind of file."""
 
 
 class TrajectoryOptions(SourceOptions):

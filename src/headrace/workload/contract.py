@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
 
+from headrace.checked_model import CheckedModel
 from headrace.outputs import Output, Partial
 from headrace.source import Coordinate, Source
 from headrace.workload.batch import Batch, Device
@@ -124,7 +124,7 @@ def has_setup(cls: "type[Workload]") -> bool:
     return True
 
 
-class Workload(BaseModel):
+class Workload(CheckedModel):
     """An analysis. Its fields are its parameters, and the first line of its docstring describes it.
 
     A parameter that names a file has the type `Path`, so that a job file's relative paths count from the job
@@ -147,8 +147,6 @@ class Workload(BaseModel):
         >>> headrace.run(Highest(axis=0), "md.zarr", "out").table().column_names
         ['top']
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     name: ClassVar[str]
     """Names the result file. By default the class's name in lower case."""

@@ -163,7 +163,7 @@ def third_tile(path):
 
 @pytest.mark.parametrize(("device", "decode"), ROUTES)
 def test_a_tile_that_fails_its_checksum_is_named(tmp_path, device, decode):
-    """The stream itself is sound, so it passes the gate and is safe for nvCOMP."""
+    """The stream itself is sound, so it passes the gate."""
     offset, size = third_tile(path := write_scene(tmp_path / "v.tif"))
     overwrite(path, offset + size - 4, b"\1\2\3\4")
     with pytest.raises(

@@ -148,3 +148,15 @@ def test_a_worked_example_is_under_thirty_lines_of_code(example):
 def test_the_checks_own_settings_give_no_warning(rasters, caplog):
     check_workload("stats", rasters, PARAMS["stats"], device="cpu")
     assert "batch_size" not in caplog.text
+
+
+def test_defining_a_workload_wakes_no_lazy_module(tmp_path, monkeypatch):
+    """CuPy has such modules, and they import SciPy and pytest."""
+    asked, lazy = [], types.ModuleType("lazy")
+    lazy.__getattr__ = lambda name: asked.append(name) or getattr(types, name)
+    monkeypatch.setitem(sys.modules, "lazy", lazy)
+    monkeypatch.syspath_prepend(tmp_path)
+    text = 'import headrace\nclass Scaled(headrace.Workload):\n    factor: int = 2\n    """How many times."""\n'
+    (tmp_path / "scaled_workload.py").write_text(text)
+    fields = importlib.import_module("scaled_workload").Scaled.model_fields
+    assert (fields["factor"].description, asked) == ("How many times.", [])

@@ -1,4 +1,4 @@
-// What decoding needs beside nvCOMP: plain pieces, the verdict on its work, and undoing Blosc's shuffles.
+// What decoding needs beside the codecs: plain pieces, the verdict on their work, and undoing Blosc's shuffles.
 // The tables are those of pieces.py, with offsets turned into addresses.
 
 using byte = unsigned char;

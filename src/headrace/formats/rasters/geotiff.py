@@ -174,6 +174,8 @@ def _check_sources(path: RasterPath, dataset: Any) -> None:
 def _companions(path: RasterPath, dataset: Any) -> tuple[RasterPath, ...]:
     if path.is_remote:
         return tuple(side for side in path.sides if not side.name.endswith(_NO_VALUES))
+    if dataset.driver == "GTiff" and not path.sides:  # Asking GDAL takes longer than opening the file.
+        return ()
     others = [name for name in dataset.files if name != path.location and not name.endswith(_NO_VALUES)]
     sides = {str(side): side for side in path.sides}
     further = [Location(name) for name in others if name not in sides and Path(name).is_file()]
