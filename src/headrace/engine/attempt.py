@@ -54,6 +54,8 @@ class Attempt:
         self._started, self._schedules = started, list(prepared.schedules)
         self._finished: dict[str, set[int]] = {step.name: set() for step in self._steps}
         self._facts: dict[str, Any] = {}
+        self._last_streamed: Step | None = None
+        """With the results of its earlier passes, which gathering then need not merge again."""
         self._resumed = 0
         self._warn = prepared.source.warn
 
@@ -165,7 +167,10 @@ class Attempt:
                     target.mkdir(exist_ok=True)
                     step = with_copied_stores(step)
             self._warn_of_findings(step)
-            step = publish.with_earlier_results(step, self._steps, self.prepared.source)
+            if self._last_streamed and self._last_streamed.name == step.name:
+                step = replace(step, work=self._last_streamed.work)
+            else:
+                step = publish.with_earlier_results(step, self._steps, self.prepared.source)
             for name, finished in publish.publish_all(step, self.prepared.source, target).items():
                 self._facts[name] = finished.facts
                 for warning in finished.warnings:
@@ -251,7 +256,8 @@ class Attempt:
             return
         if step.stages_a_copy and not step.work.members[0].stages_an_output:  # A chain has said so already.
             self._warn(_staging_notice(step))
-        step = publish.with_earlier_results(step, self._steps, self.prepared.source)
+        self._last_streamed = None  # Two steps' constants are never held at once.
+        step = self._last_streamed = publish.with_earlier_results(step, self._steps, self.prepared.source)
         publish.create_outputs(step)
         metrics = self.metrics[step.name] = Metrics()
 
@@ -273,7 +279,7 @@ class Attempt:
             report_left(0)
         counts = metrics.total().counts
         if pending == grid.parts_total and 0 < counts["chunks"] == counts["filled_chunks"]:
-            self._warn(_emptiness_notice(step))
+            self._warn(emptiness_notice(step))
 
     def _run_pending_parts(
         self, number: int, step: Step, workers: Workers, done: Callable[[PartReport], None]
@@ -384,7 +390,7 @@ def _staging_notice(step: Step) -> str:
     )
 
 
-def _emptiness_notice(step: Step) -> str:
+def emptiness_notice(step: Step) -> str:
     return (
         f"No chunk of {', '.join(v.name for v in step.work.variables)} was found, so every value is the fill "
         "value. Check that the store was copied whole; a Zarr v2 store with nested folders must also "

@@ -1,4 +1,7 @@
 import ast
+import importlib
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -156,7 +159,9 @@ def test_defining_a_workload_wakes_no_lazy_module(tmp_path, monkeypatch):
     lazy.__getattr__ = lambda name: asked.append(name) or getattr(types, name)
     monkeypatch.setitem(sys.modules, "lazy", lazy)
     monkeypatch.syspath_prepend(tmp_path)
-    text = 'import headrace\nclass Scaled(headrace.Workload):\n    factor: int = 2\n    """How many times."""\n'
+    text = (
+        'import headrace\nclass Scaled(headrace.Workload):\n    factor: int = 2\n    """How many times."""\n'
+    )
     (tmp_path / "scaled_workload.py").write_text(text)
     fields = importlib.import_module("scaled_workload").Scaled.model_fields
     assert (fields["factor"].description, asked) == ("How many times.", [])

@@ -1,6 +1,7 @@
 """Planning workloads, and grouping those that can share one read of the store into a pass."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -163,6 +164,14 @@ class Pass:
             for batch_input in _distinct(self.inputs, lambda batch_input: batch_input.variable.location)
         ]
 
+    @functools.cached_property
+    def once_bytes(self) -> int:
+        """Decoded bytes if no chunk were decoded twice."""
+        return sum(
+            batch_input.chunk_bytes * math.prod(axis.chunk_count for axis in batch_input.axes)
+            for batch_input in self.fetches
+        )
+
     def needed(self, variable: Variable) -> tuple[Indexes | None, ...]:
         """For each axis of a variable, the positions that any input looks at. None stands for all of them."""
         inputs = [each for member in self.members for each in member.inputs.values()]
@@ -175,7 +184,8 @@ class Pass:
                 continue
             positions = [np.asarray(axis.selected) for axis in axes]
             positions += [each.used[number] for each in inputs if number in each.used]
-            needed.append(np.unique(np.concatenate(positions)))
+            ordered = np.sort(np.concatenate(positions))  # `numpy.unique` takes ten times as long.
+            needed.append(ordered[np.diff(ordered, prepend=-1) > 0])
         return tuple(needed)
 
     def copies_inputs(self, member: Member) -> bool:
