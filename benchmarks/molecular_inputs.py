@@ -23,7 +23,7 @@ PROTEIN_ATOMS, WATER_FRAMES = 3341, 2
 TOPOLOGY = ("names", "resnames", "resids", "resindices", "segids", "masses", "elements")
 SHARD_CHUNKS = 16
 """For each of the real frames, so that a shard repeats them whole."""
-MATRIX_FRAMES, MATRIX_ROWS, BUTINA_ROWS = 5000, 200, 12_000
+MATRIX_FRAMES, MATRIX_ROWS, BUTINA_ROWS = 5000, 200, 16_000
 
 
 def real_files():
