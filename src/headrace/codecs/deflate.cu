@@ -9,7 +9,7 @@
 
 #ifndef THREADS
 #define THREADS 256
-#define STRETCH_WORDS 9
+#define STRETCH_WORDS 13
 #define TILE_BYTES 12288
 #define LITERAL_TABLE_BITS 11
 #endif
