@@ -150,7 +150,7 @@ def main(arguments=None):
     parser.add_argument("--dates", type=int, default=200, help=f"spread over {YEARS} years")
     parser.add_argument("--repeats", type=int, default=3, help="of headrace's command")
     parser.add_argument("--schedulers", nargs="+", choices=SCHEDULERS, help="of Dask")
-    parser.add_argument("--chunk", type=int, default=TILE, help="the side of xarray's chunks")
+    parser.add_argument("--chunk", type=int, default=2 * TILE, help="the side of xarray's chunks")
     parser.add_argument("--prefect", action="store_true", help="also time the command without --direct")
     parser.add_argument("--folder", help="where to put the files and the results")
     options, figures = parser.parse_args(arguments), {}
