@@ -19,7 +19,7 @@ from headrace.urls import is_url
 
 _FLUSH_SECONDS = 0.25
 """The records' names are flushed together, and the memory in use is looked at, once in this time."""
-_FEWEST_LANES = 3
+_FEWEST_LANES = 2
 _PYTHON_SECONDS = 0.003
 """About how long a step holds the GIL. Lanes beyond those that fill the rest of its time only fight for that."""
 _LOADING_BYTES_PER_SECOND = {"host": 1e9, "device": 8e9}
