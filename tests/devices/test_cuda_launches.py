@@ -148,3 +148,19 @@ def test_denormals_are_neither_zero_nor_missing(tmp_path, device, attributes):
     (row,) = headrace.run("stats", store, tmp_path / "out", device=device).table().to_pylist()
     assert (row["count"], row["min"], row["max"]) == (64, values.min(), values.max())
     assert row["sum"] == values.sum(dtype=np.float64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "cut",
+    [np.s_[1, 2:9, 5:205], np.s_[:, 3, 100:], np.s_[1:2, :, 7:20], np.s_[:, 2:4, :200], np.s_[0, ::-1, :200]],
+)
+def test_a_part_of_an_array_is_downloaded_in_order(cut):
+    from headrace.devices.machine import open_device
+
+    device, values = open_device("cuda:0"), np.arange(9000, dtype="f4").reshape(3, 10, 300)
+    with device.bound(), device.stream("writer") as stream:
+        slab = device.new_slab(values[cut].nbytes)
+        stream.download(slab, stream.launch(lambda: device.xp.asarray(values))()[cut], 0)
+        stream.mark().wait()
+    assert slab.tobytes() == values[cut].tobytes()

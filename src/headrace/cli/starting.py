@@ -21,7 +21,7 @@ def starting_job(arguments: Sequence[str]) -> Iterator[None]:
     if not is_a_job:
         yield
         return
-    command_start.set(time.perf_counter() - time.process_time())  # So far, the process has never been idle.
+    command_start.set(time.perf_counter() - time.thread_time())  # So far, this thread has never been idle.
     if _takes_the_first_gpu(arguments):
         from headrace.devices.cuda import cards
 

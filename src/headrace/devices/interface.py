@@ -38,7 +38,7 @@ class Stream(Protocol):
         """Copy `slab[:count]` to `target[offset:]`. The caller keeps both intact until a later mark."""
 
     def download(self, slab: Slab, source: Array, offset: int) -> None:
-        """Fill `slab` from byte `offset` of an array, in C order. One that is not contiguous is packed first."""
+        """Fill `slab` from byte `offset` of an array, in C order. It need not be contiguous."""
 
     def launch(self, work: Callable[[], T]) -> Callable[[], T]:
         """Queue what `work` does on the device. Ask for its result only after waiting for a later mark."""

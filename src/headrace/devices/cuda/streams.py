@@ -19,6 +19,7 @@ from headrace.workload import Array
 _NOT_READY = 600
 _CLOCK_LIFE_SECONDS = 30  # Event times are float32 milliseconds, so an old origin blurs them.
 _CLOCK_TRIES = 3
+_NARROWEST_ROW_BYTES = 256  # The copy engine is slow with short rows.
 
 
 @functools.cache
@@ -92,6 +93,18 @@ class _Event:
         return self._clock.seconds(self._event)
 
 
+def _as_rows(array: Array) -> tuple[int, int] | None:
+    """The number of its rows and the bytes from one to the next, if the copy engine can take it as it lies.
+
+    A chunk of a map usually does. That spares a kernel, which a process's first write would have to load or compile.
+    """
+    axes = [(length, stride) for length, stride in zip(array.shape, array.strides, strict=True) if length > 1]
+    if len(axes) != 2 or axes[1][1] != array.itemsize:
+        return None
+    (count, pitch_bytes), width_bytes = axes[0], axes[1][0] * array.itemsize
+    return (count, pitch_bytes) if _NARROWEST_ROW_BYTES <= width_bytes <= pitch_bytes < 2**31 else None
+
+
 class CudaStream:
     """Use it only in a thread that is bound to its device."""
 
@@ -108,6 +121,12 @@ class CudaStream:
 
     def download(self, slab: Slab, source: Array, offset: int) -> None:
         if not source.flags.c_contiguous:
+            if len(slab) == source.nbytes and (rows := _as_rows(source)):
+                (count, pitch_bytes), runtime = rows, cupy.cuda.runtime
+                width_bytes, way = len(slab) // count, runtime.memcpyDeviceToHost
+                places = slab.ctypes.data, width_bytes, source.data.ptr, pitch_bytes
+                runtime.memcpy2DAsync(*places, width_bytes, count, way, self._native.ptr)
+                return
             with self._native:  # The pool lends the copy's memory again only to later work on this stream.
                 source = source.copy()
         _check(

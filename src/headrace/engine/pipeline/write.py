@@ -1,10 +1,9 @@
 """Getting a batch's outputs off the device: into Zarr chunks, or onto the host for its part's marker."""
 
 import functools
-import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from headrace.devices.cuda.nvtx import ranged
 from headrace.devices.interface import Device
 from headrace.engine.metrics.record import Record
 from headrace.engine.pipeline.compute import Outputs
+from headrace.engine.pipeline.flushing import Flushed, Flushers
 from headrace.engine.pipeline.load import Lane
 from headrace.engine.pipeline.threads import ThreadPool
 from headrace.engine.pipeline.transfer import Channel, SlabSource, open_channel
@@ -41,12 +41,6 @@ class _Written(NamedTuple):
     end: float
 
 
-class _Flushed(NamedTuple):
-    track: str
-    start: float
-    end: float
-
-
 class Writer:
     """The write stage of one step. Its threads close with `resources`."""
 
@@ -54,10 +48,8 @@ class Writer:
         self, step: Step, schedule: Schedule, device: Device, slabs: SlabSource, resources: ExitStack
     ) -> None:
         self._split, self._device = step.work.split, device
-        # A file system ends many flushes at once. Writers that waited for their own would all compress, and all
-        # wait, at the same times, so that the cores and the disk took turns.
-        flushers = ThreadPoolExecutor(2 * schedule.writers or 1, "headrace flusher")
-        self._flushers = resources.enter_context(flushers)
+        # Writers that waited for their own flushes would all compress, and all wait, at the same times.
+        self._flushers = resources.enter_context(closing(Flushers(2 * schedule.writers)))
         slab_bytes = writer_slab_bytes(step.layout)
         channels = [
             resources.enter_context(open_channel(device, slabs, "writer", number, slab_bytes))
@@ -94,7 +86,7 @@ class Writer:
         objects = self._objects(outputs, dict(zip(self._split, region, strict=True)))
         if not objects:
             return set()
-        flushes: list[Future[_Flushed]] = []
+        flushes: list[Future[Flushed]] = []
         try:
             written = self._threads.map(functools.partial(self._write_object, flushes=flushes), objects)
             writing_seconds = time.perf_counter() - begun
@@ -125,18 +117,10 @@ class Writer:
         return objects
 
     @ranged("write")
-    def _write_object(self, channel: Channel, item: _Object, flushes: list[Future[_Flushed]]) -> _Written:
+    def _write_object(self, channel: Channel, item: _Object, flushes: list[Future[Flushed]]) -> _Written:
         start = time.perf_counter()
         values = item.values if self._device.shares_host_memory else channel.borrow(item.values)
         downloaded = time.perf_counter()
         draft = item.writer.write(item.place, values)
-        flushes.append(self._flushers.submit(_flush, draft))
+        flushes.append(self._flushers.submit(draft))
         return _Written(f"writer {channel.number}", draft, start, downloaded, time.perf_counter())
-
-
-def _flush(draft: Draft) -> _Flushed:
-    start = time.perf_counter()
-    draft.put_in_place()
-    return _Flushed(
-        f"flusher {threading.current_thread().name.rpartition('_')[2]}", start, time.perf_counter()
-    )

@@ -24,10 +24,12 @@ _NOTES_ENDINGS = (b"</PAMDataset>", b"<PAMDataset/>", b"<PAMDataset />")
 
 def check_file_and_side_files(path: RasterPath) -> None:
     """The checks that need no open dataset. They come first, since they name the cause better than GDAL."""
-    if path.signature() in netcdf3.SIGNATURES:
+    signature = path.signature()
+    if signature in netcdf3.SIGNATURES:
         netcdf3.refuse_if_cut_short(path.on_disk())
     _check_tiff(path)
-    _check_grib(path)
+    if signature == b"GRIB":
+        _check_grib(path)
     mask_path, notes_path = path.side(".msk"), path.side(".aux.xml")
     if mask_path:
         _check_size(mask_path, len(TIFF_SIGNATURES[0]))
@@ -71,7 +73,7 @@ def _last_bytes(path: RasterPath) -> bytes:
 
 
 def _check_grib(path: RasterPath) -> None:
-    if path.signature() == b"GRIB" and not _last_bytes(path).endswith(b"7777"):
+    if not _last_bytes(path).endswith(b"7777"):
         raise InputError(
             f"Cannot read {path}: it is cut short inside its last GRIB message. Download or copy it again."
         )

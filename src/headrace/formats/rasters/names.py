@@ -67,14 +67,16 @@ def place(bands: Sequence[Clues], are_tiles: Callable[[Sequence[int]], bool] | N
 
     Bands may share a place if `are_tiles` says so of their numbers.
     """
-    readings = [_places(bands, folders, numbers) for folders in (False, True) for numbers in (False, True)]
-    if are_tiles:
-        readings = [_with_maps_joined(bands, places, are_tiles) for places in readings]
+
+    def reading(folders: bool, numbers: bool) -> list[Place]:
+        places = _places(bands, folders, numbers)
+        return _with_maps_joined(bands, places, are_tiles) if are_tiles else places
 
     def is_sound(places: list[Place]) -> bool:
         return all(len(each) == 1 or (are_tiles and are_tiles(each)) for each in _by_key(enumerate(places)))
 
-    return next(filter(is_sound, readings), readings[0])
+    readings = (reading(folders, numbers) for folders in (False, True) for numbers in (False, True))
+    return next(filter(is_sound, readings), None) or reading(False, False)
 
 
 def _by_key(keyed: Iterable[tuple[int, Hashable]]) -> list[list[int]]:
