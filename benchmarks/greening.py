@@ -1,12 +1,12 @@
 """From COGs with a cloud band to the trend of yearly median NDVI: the whole command, beside xarray with Dask.
 
-python -m benchmarks.greening [--device cpu] [--side 4096] [--dates 200] [--folder DIR]
+python -m benchmarks.greening [--device cpu] [--side 6144] [--dates 200] [--folder DIR]
 
 Each generated scene is one deflate COG with the bands red, nir and qa, in the page cache. Each side is a new
 process, timed from its start to its end, in which headrace has to index the files. xarray computes the Theil-Sen
 slope alone, with NumPy on whole blocks, where headrace gives seven maps. It writes the same type, codec and chunks,
 syncs them too, and on a GPU's host gets the best of Dask's threads and processes on all cores. The two slopes are
-compared before any figure is printed.
+compared before xarray's time is printed.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def write_scene(path, side, seed):
 
 
 def generate(folder, side, dates):
-    """The first files are distinct, and the others are copies of them with later dates."""
+    """The first files are distinct, and the others are hard links to them, with later dates."""
     folder.mkdir()
     days = [date(2001, 1, 5) + timedelta(number * 365 * YEARS // dates) for number in range(dates)]
     paths = [folder / f"scene_{day}.tif" for day in days]
@@ -60,7 +60,7 @@ def generate(folder, side, dates):
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(write_scene, distinct, [side] * len(distinct), range(len(distinct))))
     for number, path in list(enumerate(paths))[len(distinct) :]:
-        shutil.copy(distinct[number % len(distinct)], path)
+        os.link(distinct[number % len(distinct)], path)
     os.sync()
     return paths
 
@@ -146,7 +146,7 @@ def main(arguments=None):
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--side", type=int, default=4096, help="of a scene, in pixels; a multiple of 16")
+    parser.add_argument("--side", type=int, default=6144, help="of a scene, in pixels; a multiple of 16")
     parser.add_argument("--dates", type=int, default=200, help=f"spread over {YEARS} years")
     parser.add_argument("--repeats", type=int, default=3, help="of headrace's command")
     parser.add_argument("--schedulers", nargs="+", choices=SCHEDULERS, help="of Dask")
@@ -161,26 +161,29 @@ def main(arguments=None):
         stored_bytes = sum(
             path.stat().st_size for path in generate(folder / "scenes", options.side, options.dates)
         )
+        print(
+            f"{machine.name}, {machine.cores} cores; {options.dates} generated scenes of {options.side} x "
+            f"{options.side}, {format_bytes(size_bytes)}, compressed {size_bytes / stored_bytes:.2f} times"
+        )
+
+        def note(label, times):
+            figures[label] = times
+            print(f"  {label}: {times['wall']:.2f} s, {times['processor']:.1f} processor seconds", flush=True)
+
         if options.prefect:
-            figures["headrace"] = time_headrace(folder, options)
-        figures["headrace --direct"] = time_headrace(folder, options, "--direct")
+            note("headrace", time_headrace(folder, options))
+        note("headrace --direct", time_headrace(folder, options, "--direct"))
         card = headrace.Result.open(folder / "ours").card
+        print(
+            f"  The last run began to read after {card['startup_seconds']:.2f} s, decoded on the "
+            f"{card['passes'][0]['inputs'][0]['route']}, and was limited by {card['bottleneck']}."
+        )
         for scheduler in options.schedulers or (["threads"] if machine.kind == "cpu" else SCHEDULERS):
-            figures[f"xarray, {scheduler}"] = time_xarray(folder, scheduler, options.chunk)
-    print(
-        f"{machine.name}, {machine.cores} cores; {options.dates} generated scenes of {options.side} x {options.side}, "
-        f"{format_bytes(size_bytes)}, compressed {size_bytes / stored_bytes:.2f} times"
-    )
+            note(f"xarray, {scheduler}", time_xarray(folder, scheduler, options.chunk))
     clock = "processor" if machine.kind == "cpu" else "wall"
     best = min(times[clock] for label, times in figures.items() if label.startswith("xarray"))
-    for label, times in figures.items():
-        lead = f"; {best / times[clock]:.1f}x in {clock} time" if label.startswith("headrace") else ""
-        print(f"  {label}: {times['wall']:.2f} s, {times['processor']:.1f} processor seconds{lead}")
-    route = card["passes"][0]["inputs"][0]["route"]
-    print(
-        f"  The last run began to read after {card['startup_seconds']:.2f} s, decoded on the {route}, "
-        f"and was limited by {card['bottleneck']}."
-    )
+    for label in (label for label in figures if label.startswith("headrace")):
+        print(f"  {label}: {best / figures[label][clock]:.1f}x in {clock} time")
     return figures
 
 

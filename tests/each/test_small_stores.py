@@ -280,6 +280,7 @@ def test_a_lane_whose_decoder_stalls_ends_the_run(data, stores, out, monkeypatch
             run(data, out, device="test", decode="device")
     finally:
         unstuck.set()
+    eventually(lambda: not any(thread.name.startswith("headrace lane") for thread in threading.enumerate()))
 
 
 def test_every_store_is_cut_aligned_and_taken_through_the_chain(data, out, tmp_path):

@@ -111,6 +111,8 @@ class SharedLanes:
         """Call it only when no call to `run` is under way. A stalled lane's buffers are in use for ever."""
         if len(self._idle) == len(self._all):
             self._end_lanes()
+        for lane in self._all:
+            lane.orders.put(None)  # Its thread ends if the device ever answers.
 
     def _take_lane(self, most_lanes: float) -> "_LaneThread":
         """The lane that was used last, since it is the warmest. The first step runs alone, as it compiles."""

@@ -250,7 +250,7 @@ def _squares_of_run(listed: Floats, begin: int, end: int, centre: Vector, box: B
     for at in range(np.uint64(begin), np.uint64(end)):
         u, v, w = listed[0, at] - centre[0], listed[1, at] - centre[1], listed[2, at] - centre[2]
         step = _cartesian(basis, u - wraps * np.rint(u), v - wraps * np.rint(v), w - wraps * np.rint(w))
-        out[at] = _dot(step, step)
+        out[at - np.uint64(begin)] = _dot(step, step)
 
 
 @entry
@@ -300,12 +300,13 @@ def find_pairs(
                     left, right = 0, right - count_x
                     _squares_of_run(listed, begin, end, coordinates, lattice[0], squares)
                     for at in range(begin, end):
-                        if not squares[at] < surely_far or (one_group and places[at] <= first):
+                        square = squares[at - begin]
+                        if not square < surely_far or (one_group and places[at] <= first):
                             continue
                         other = b[places[at]]
                         if other == atom or abs((ranks[other] if len(ranks) else other) - rank) < apart:
                             continue
-                        if squares[at] > surely_near:  # It is measured as a GPU measures it.
+                        if square > surely_near:  # It is measured as a GPU measures it.
                             step = _rounded(
                                 lattice, _minus(_position(positions, angstroms, frame, other), centre)
                             )
