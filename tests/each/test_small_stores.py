@@ -377,8 +377,8 @@ def test_helpers_give_the_same_results_and_leave_what_they_cannot_do(
     ("workload", "count", "cores", "settings", "expected"),
     [
         ("rg", 200, 16, {}, 4),
-        ("rg", 200, 4, {}, 1),
-        ("rg", 200, 2, {}, 0),
+        ("rg", 200, 2, {}, 1),
+        ("rg", 200, 1, {}, 0),
         ("rg", 10, 16, {}, 0),
         ("rg", 200, 16, {"host_memory": "512MiB"}, 0),
         ("rg", 200, 16, {"workers": 2}, 0),

@@ -46,7 +46,7 @@ def count_helpers(job: Job, stores: Sequence[NamedStore]) -> int:
     if any(is_url(store.location) for store in stores):
         return 0
     budget_bytes = settings.host_memory or free_host_bytes() // 2
-    return max(min(_MOST_HELPERS, usable_cores() // 2 - 1, budget_bytes // _BUDGET_BYTES_EACH), 0)
+    return min(_MOST_HELPERS, usable_cores() // 2, budget_bytes // _BUDGET_BYTES_EACH)
 
 
 class Helpers:

@@ -22,6 +22,8 @@ _FLUSH_SECONDS = 0.25
 _FEWEST_LANES = 2
 _PYTHON_SECONDS = 0.003
 """About how long a step holds the GIL. Lanes beyond those that fill the rest of its time only fight for that."""
+_PLANNING_SECONDS = 0.007
+"""About how long a store takes outside the lanes. On the CPU they leave that work its share of the cores."""
 _LOADING_BYTES_PER_SECOND = {"host": 1e9, "device": 8e9}
 """Of decoded bytes, for one lane, by where they are decoded."""
 
@@ -71,9 +73,11 @@ class WarmEngine:
         if self._settings.prefetch is not None or any(is_url(each.location) for each in work.variables):
             return math.inf
         seconds = work.once_bytes / _LOADING_BYTES_PER_SECOND[schedule.decode]
-        if self._device.kind != "cuda":
-            seconds += work.once_bytes / work.core_bytes_per_second
-        return _FEWEST_LANES + seconds // _PYTHON_SECONDS
+        if self._device.kind == "cuda":
+            return _FEWEST_LANES + seconds // _PYTHON_SECONDS
+        seconds += work.once_bytes / work.core_bytes_per_second
+        cores = max(round(step.budget.cores * seconds / (seconds + _PLANNING_SECONDS)), 1)
+        return min(_FEWEST_LANES + seconds // _PYTHON_SECONDS, cores)
 
     def _flush(self) -> None:
         with writing(self._records):
