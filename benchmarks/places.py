@@ -106,9 +106,13 @@ def zonal(folder, options):
     job = {"params": {"zones": zones}, "device": options.device}
     headrace.run("zonal", paths[:2], folder / "warm", **job)
     wait_for_kernels()
-    begun, processor = time.perf_counter(), time.process_time()
-    table = headrace.run("zonal", paths, folder / "out", **job).table()
-    ours = {"wall": time.perf_counter() - begun, "processor": time.process_time() - processor}
+    runs = []
+    for number in range(options.repeats):
+        os.utime(paths[0])  # The index of the files is then made again.
+        begun, processor = time.perf_counter(), time.process_time()
+        result = headrace.run("zonal", paths, folder / f"out{number}", **job)
+        runs.append({"wall": time.perf_counter() - begun, "processor": time.process_time() - processor})
+    table, ours = result.table(), {kind: float(np.median([run[kind] for run in runs])) for kind in runs[0]}
 
     strategy = min(STRATEGIES, key=lambda each: by_exactextract(paths[:2], zones, each)[1])
     cores = min(options.processes or len(os.sched_getaffinity(0)), len(paths))
@@ -172,6 +176,9 @@ def main(arguments=None):
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--polygons", type=int, default=10_000)
     parser.add_argument("--dates", type=int, default=100)
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="of headrace's run, of which the median counts"
+    )
     parser.add_argument("--memory-dates", type=int, default=4)
     parser.add_argument("--side", type=int, default=4096, help="of the map, in pixels")
     parser.add_argument("--processes", type=int, help="for exactextract; by default one for each core")

@@ -43,6 +43,7 @@ def command(capsys):
 
 
 def test_a_much_slower_run_says_so_and_names_the_stage(store, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("headrace.history.slowdown._LEAST_LOSS_SECONDS", 0.5)
     settings = {"device": "cpu", "overwrite": True, "batch_size": 10, "prefetch": 0}
     usual = [headrace.run(Shifted, store, tmp_path / "out", **settings).card for _ in range(2)]
     monkeypatch.setenv("SHIFTED_SECONDS", str(0.1 + max(card["seconds"] for card in usual) / 2))

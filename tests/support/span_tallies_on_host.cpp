@@ -8,7 +8,6 @@
 
 inline double __longlong_as_double(long long bits) { double value; return memcpy(&value, &bits, 8), value; }
 inline long long __double_as_longlong(double value) { long long bits; return memcpy(&bits, &value, 8), bits; }
-template <typename T> void atomicMin(T* place, T value) { if (value < *place) *place = value; }
 template <typename T> void atomicMax(T* place, T value) { if (value > *place) *place = value; }
 
 #include "span_tallies.cu"

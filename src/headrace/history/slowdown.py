@@ -10,7 +10,7 @@ from headrace.units import format_seconds
 
 _LEAST_EARLIER, _MOST_EARLIER = 2, 5
 _MUCH_SLOWER = 1.5
-_LEAST_LOSS_SECONDS = 0.5
+_LEAST_LOSS_SECONDS = 2.0
 _LIKE_SIZES = 2
 """A small run spends more of its time on starting, so only runs within this factor in size are compared."""
 

@@ -215,3 +215,20 @@ def test_memory_and_open_files_are_flat_at_ten_times_the_scenes(tmp_path, monkey
     _, few, many = peaks(2), peaks(4), peaks(40)
     assert many[0] < few[0] + 3 * 2**20  # One more batch may be ready; the further scenes hold 72 MiB.
     assert many[1] <= few[1] + 1
+
+
+def test_scenes_with_the_same_tags_keep_their_own_values_and_others_their_own_rules(tmp_path):
+    """Each but the second and the last differs from the first in one tag, or in a side file."""
+    values = np.random.default_rng(0).integers(0, 4, (7, 20, 30), "u2")
+    changes = [{}, {}, {"nodata": 1}, {"properties": {"scales": (2.0,)}}, {"mask": values[4] != 3}, {}, {}]
+    paths = [tmp_path / f"red_2020-01-0{day}.tif" for day in range(1, 8)]
+    for path, scene, change in zip(paths, values, changes, strict=True):
+        write_raster(path, scene, **{"nodata": 0, "compress": "deflate"} | change)
+    notes = '<PAMDataset><PAMRasterBand band="1"><NoDataValue>2</NoDataValue></PAMRasterBand></PAMDataset>'
+    paths[5].with_suffix(".tif.aux.xml").write_text(notes)
+    found = np.concatenate([batch.data for batch in headrace.batches(tmp_path, device="cpu")])
+    for path, scene in zip(paths, found, strict=True):
+        with rasterio.open(path) as file:
+            expected = file.read(1, masked=True) * file.scales[0]
+            expected = np.ma.masked_where(expected.data == 0, expected) if path == paths[4] else expected
+        np.testing.assert_array_equal(scene, expected.filled(np.nan), err_msg=path.name)

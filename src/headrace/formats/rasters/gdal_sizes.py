@@ -5,7 +5,9 @@ mask of a TIFF, the last message of a GRIB file, and a side file that it cannot 
 reading fails.
 """
 
-from typing import Any, BinaryIO
+import hashlib
+import struct
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -16,18 +18,22 @@ from headrace.formats.rasters.files import TIFF_SIGNATURES, RasterPath
 _TIFF_TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 16: 8, 17: 8}
 _TIFF_BLOCK_TAGS = {273: 279, 324: 325}
 """The tag that holds the offsets of the strips or tiles, and the tag that holds their sizes."""
+_PLACE_TAGS = {*_TIFF_BLOCK_TAGS, *_TIFF_BLOCK_TAGS.values()}
 _PCRASTER_HEADER_BYTES = 256
 _PCIDSK_BLOCK_BYTES = 512
 _MOST_PADDING_BYTES = 65536
 _NOTES_ENDINGS = (b"</PAMDataset>", b"<PAMDataset/>", b"<PAMDataset />")
 
 
-def check_file_and_side_files(path: RasterPath) -> None:
-    """The checks that need no open dataset. They come first, since they name the cause better than GDAL."""
+def check_file_and_side_files(path: RasterPath) -> bytes | None:
+    """The checks that need no open dataset. They come first, since they name the cause better than GDAL.
+
+    For a TIFF, it gives a digest of all its tags but those that say where its blocks lie.
+    """
     signature = path.signature()
     if signature in netcdf3.SIGNATURES:
         netcdf3.refuse_if_cut_short(path.on_disk())
-    _check_tiff(path)
+    tags_digest = _check_tiff(path)
     if signature == b"GRIB":
         _check_grib(path)
     mask_path, notes_path = path.side(".msk"), path.side(".aux.xml")
@@ -39,6 +45,7 @@ def check_file_and_side_files(path: RasterPath) -> None:
             f"{notes_path} is cut short. It may hold the nodata value, scale or grid of {path.name}. "
             "Copy it again, or remove it."
         )
+    return tags_digest
 
 
 def check_dataset(path: RasterPath, dataset: Any) -> None:
@@ -79,11 +86,10 @@ def _check_grib(path: RasterPath) -> None:
         )
 
 
-def _check_tiff(path: RasterPath) -> None:
+def _check_tiff(path: RasterPath) -> bytes | None:
     with path.open() as file:
         signature = file.read(4)
-        if signature in TIFF_SIGNATURES:
-            _TiffChecker(path, file, signature).check()
+        return _TiffChecker(path, file, signature).check() if signature in TIFF_SIGNATURES else None
 
 
 class _TiffChecker:
@@ -92,22 +98,33 @@ class _TiffChecker:
     def __init__(self, path: RasterPath, file: BinaryIO, signature: bytes) -> None:
         self._path, self._file = path, file
         self._order = "<" if signature[:2] == b"II" else ">"
+        self._byte_order: Literal["little", "big"] = "little" if self._order == "<" else "big"
         self._is_big = b"+" in signature
         self._offset_bytes = 8 if self._is_big else 4
+        self._entry = struct.Struct(self._order + ("HHQ8s" if self._is_big else "HHI4s"))
+        self._digest = hashlib.sha256(signature)
 
-    def check(self) -> None:
+    def check(self) -> bytes:
         start, seen = self._integer(self._offset_bytes, self._offset_bytes), set()
         while start and start not in seen:
             seen.add(start)
             start = self._check_image(start)
+        return self._digest.digest()
 
     def _check_image(self, start: int) -> int:
         """Returns the start of the next image's tags, or 0."""
-        count_bytes, entry_bytes = (8, 20) if self._is_big else (2, 12)
+        count_bytes = 8 if self._is_big else 2
         first = start + count_bytes
-        end = first + self._integer(start, count_bytes) * entry_bytes
+        end = first + self._integer(start, count_bytes) * self._entry.size
         next_start = self._integer(end, self._offset_bytes)
-        tags = {self._integer(entry, 2): self._tag_values(entry) for entry in range(first, end, entry_bytes)}
+        tags = {}
+        for number, kind, count, field in self._entry.iter_unpack(self._read(first, end - first)):
+            size_bytes = _TIFF_TYPE_BYTES.get(kind, 0)
+            tags[number] = size_bytes, self._tag_values(field, size_bytes * count)
+            self._digest.update(repr((number, kind, count)).encode())
+            if number not in _PLACE_TAGS:
+                self._digest.update(tags[number][1] if size_bytes else field)
+        self._digest.update(b"end")
         for offsets_tag, sizes_tag in _TIFF_BLOCK_TAGS.items():
             if offsets_tag in tags and sizes_tag in tags:
                 offsets, sizes = self._integers(*tags[offsets_tag]), self._integers(*tags[sizes_tag])
@@ -115,23 +132,19 @@ class _TiffChecker:
                     self._expect(int((offsets + sizes).max(initial=0)))
         return next_start
 
-    def _tag_values(self, entry: int) -> tuple[int, int, int]:
-        """Where a tag's values start, the size of each, and how many there are."""
-        size_bytes = _TIFF_TYPE_BYTES.get(self._integer(entry + 2, 2), 0)
-        count = self._integer(entry + 4, self._offset_bytes)
-        start = entry + 4 + self._offset_bytes
-        if size_bytes * count > self._offset_bytes:
-            start = self._integer(start, self._offset_bytes)
-        self._expect(start + size_bytes * count)
-        return start, size_bytes, count
+    def _tag_values(self, field: bytes, size_bytes: int) -> bytes:
+        """An entry's last field holds values that fit in it, and otherwise where they start."""
+        if size_bytes <= len(field):
+            return field[:size_bytes]
+        start = int.from_bytes(field, self._byte_order)
+        self._expect(start + size_bytes)
+        return self._read(start, size_bytes)
 
     def _integer(self, start: int, size_bytes: int) -> int:
         self._expect(start + size_bytes)
-        order: Any = "little" if self._order == "<" else "big"
-        return int.from_bytes(self._read(start, size_bytes), order)
+        return int.from_bytes(self._read(start, size_bytes), self._byte_order)
 
-    def _integers(self, start: int, size_bytes: int, count: int) -> Any:
-        stored = self._read(start, size_bytes * count)
+    def _integers(self, size_bytes: int, stored: bytes) -> Any:
         return np.frombuffer(stored, f"{self._order}u{size_bytes or 1}").astype(np.uint64)
 
     def _read(self, start: int, size_bytes: int) -> bytes:

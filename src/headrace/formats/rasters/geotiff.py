@@ -46,8 +46,9 @@ def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Laye
     """The files' layers. Names are read together, since what sets one apart depends on the others."""
     if not paths:
         return []
+    by_tags: dict[bytes, list[Layer]] = {}
     with _gdal_settings():
-        found = [layer for path in paths for layer in _describe(path)]
+        found = [layer for path in paths for layer in _describe(path, by_tags)]
     clues = [
         Clues(layer.name, layer.file.path.shown.stem, layer.file.path.shown.parent.name) for layer in found
     ]
@@ -132,18 +133,31 @@ def _unreadable(path: RasterPath, error: Exception) -> InputError:
     )
 
 
-def _describe(path: RasterPath) -> list[Layer]:
-    """A layer for each band, named by its description; bands that nothing tells apart stay together."""
-    gdal_sizes.check_file_and_side_files(path)
+def _describe(path: RasterPath, by_tags: dict[bytes, list[Layer]]) -> list[Layer]:
+    """The scenes of a series often have the same tags. Then GDAL, which is slow, opens only the first."""
+    tags = gdal_sizes.check_file_and_side_files(path)
+    if tags in by_tags and not path.sides:
+        file = replace(by_tags[tags][0].file, access=GdalAccess(path, "GTiff", ()))
+        return [replace(layer, file=file) for layer in by_tags[tags]]
     with _dataset(path) as dataset:
-        _check_contents(path, dataset)
-        _check_north_up(path, dataset)
-        bands = _bands(_file(path, dataset), dataset)
-        if dataset.driver == "GRIB":
-            return _grib_messages(bands, dataset)
-        if len(bands) == 1 or len({band.name for band in bands} - {""}) == len(bands):
-            return bands
-        return _netcdf_steps(path, bands, dataset) or _joined(bands)
+        layers = _layers(path, dataset)
+        # Side files and the values of an alpha band count too, and a warning may name its file.
+        is_in_tags = dataset.driver == "GTiff" and not path.sides and dataset.colorinterp[-1].name != "alpha"
+    if tags and is_in_tags and layers[0].file.crs and not any(layer.warnings for layer in layers):
+        by_tags[tags] = layers
+    return layers
+
+
+def _layers(path: RasterPath, dataset: Any) -> list[Layer]:
+    """A layer for each band, named by its description; bands that nothing tells apart stay together."""
+    _check_contents(path, dataset)
+    _check_north_up(path, dataset)
+    bands = _bands(_file(path, dataset), dataset)
+    if dataset.driver == "GRIB":
+        return _grib_messages(bands, dataset)
+    if len(bands) == 1 or len({band.name for band in bands} - {""}) == len(bands):
+        return bands
+    return _netcdf_steps(path, bands, dataset) or _joined(bands)
 
 
 def _check_contents(path: RasterPath, dataset: Any) -> None:

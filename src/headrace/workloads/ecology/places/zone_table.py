@@ -57,8 +57,11 @@ class ZoneTable:
         is_met = places >= 0
         met = places[is_met]
         first, end = (int(met.min()), int(met.max()) + 1) if len(met) else (0, 0)
+        is_whole_run = np.array_equal(places, np.arange(first, end))
 
         def column(array: NDArray[Any]) -> NDArray[Any]:
+            if is_whole_run:
+                return array[first:end, layers].T.reshape(-1)
             values = np.zeros((layers.stop - layers.start, len(places)), array.dtype)
             values[:, is_met] = array[first:end, layers][met - first].T
             return values.reshape(-1)
