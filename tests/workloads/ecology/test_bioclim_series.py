@@ -93,3 +93,10 @@ def test_kelvin_that_is_taken_for_celsius_is_pointed_out(count, run, write):
     store = write(data.rename(pr="pre"))
     (warning,) = run("bioclim", store, temperature_units="degC")[1].card["warnings"]
     assert "'tasmin' has temperatures such as 27" in warning
+
+
+@pytest.mark.parametrize("count", [12, 24])
+def test_exchanged_temperatures_are_pointed_out(count, run, write):
+    store = write(in_units(climate(xr.date_range("2003-01-01", periods=count, freq="MS")), "mm", 1))
+    (warning,) = run("bioclim", store, tmin="tasmax", tmax="tasmin")[1].card["warnings"]
+    assert "-p tmin=tasmin -p tmax=tasmax" in warning

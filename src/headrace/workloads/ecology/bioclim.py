@@ -169,17 +169,26 @@ class Bioclim(Workload):
                 f"{prec.variable.name!r} has no units, and its values are below {SMALLEST_TOTAL_MILLIMETRES}. "
                 "BIO15 is wrong unless they are totals in mm. State the units, as with -p prec_units='kg m-2 s-1'."
             )
+        seen = {}
         for role in () if warnings else ("tmin", "tmax"):
             wanted, context = plan.inputs[role], plan.context
             values = _some_values(source, wanted)
             celsius = context.scalings[role].apply(values) if isinstance(context, LongSeries) else values
-            odd = celsius[np.abs(celsius) > MOST_CELSIUS]
+            seen[role], odd = celsius, celsius[np.abs(celsius) > MOST_CELSIUS]
             if 10 * len(odd) > len(celsius):
                 warnings.append(
                     f"{wanted.variable.name!r} has temperatures such as {np.median(odd):.4g} °C, so the results are "
                     "wrong. Check its units, scale and missing value, or state them, as with -p temperature_units=K."
                 )
                 break
+        tmin, tmax = plan.inputs["tmin"], plan.inputs["tmax"]
+        are_paired = not warnings and _lie_alike(tmin, tmax) and len(seen["tmin"]) == len(seen["tmax"])
+        if are_paired and 2 * np.count_nonzero(seen["tmin"] > seen["tmax"]) > len(seen["tmin"]):
+            low, high = tmin.variable.name, tmax.variable.name
+            warnings.append(
+                f"The minimum {low!r} is mostly above the maximum {high!r}, so the results are wrong. "
+                f"If they are exchanged, give -p tmin={high} -p tmax={low}."
+            )
         return Finished(warnings=warnings)
 
     def _variable(self, source: Source, role: str) -> Variable:
@@ -297,6 +306,14 @@ def _some_values(source: Source, wanted: Input) -> NDArray[np.float64]:
 
     search(source, wanted, has_values)
     return found
+
+
+def _lie_alike(first: Input, second: Input) -> bool:
+    """Whether `_some_values` looks at the same places and dates in both."""
+    ours, theirs = first.variable, second.variable
+    return (ours.dims, ours.chunks) == (theirs.dims, theirs.chunks) and all(
+        np.array_equal(first.select.get(dim, ()), second.select.get(dim, ())) for dim in ours.dims
+    )
 
 
 def _biovars(rain: NDArray[Any], tmin: NDArray[Any], tmax: NDArray[Any]) -> NDArray[Any]:
