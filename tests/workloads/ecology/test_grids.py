@@ -51,7 +51,9 @@ def test_bands_with_flipped_rows_give_the_ndvi_of_each_place(maps, write_groups)
     ("values", "cloud", "cause"),
     [
         (VALUES, CLOUD.assign_coords(time=CLOUD.time + np.timedelta64(365, "D")), "'time' coordinates"),
-        (VALUES, CLOUD.assign_coords(y=CLOUD.y + 0.05), "'y' coordinates"),
+        (VALUES, CLOUD.isel(time=[0]), "take the date out of its file's name"),
+        (VALUES, CLOUD.isel(time=[0, 1]), "the same dates"),
+        (VALUES, CLOUD.assign_coords(y=CLOUD.y + 0.05), "'y' coordinates differ.*align"),
         (
             VALUES.assign_coords(lon=(("y", "x"), noise((7, 4)))),
             CLOUD.assign_coords(lon=(("y", "x"), noise((7, 4)) + 1)),

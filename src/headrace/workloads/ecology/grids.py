@@ -37,12 +37,28 @@ def match_grid(
     different = f"{main.name!r} and {other.name!r} are on different grids"
     inside = other.dims and other.sizes.items() <= main.sizes.items()
     if not (inside if broadcast else other.sizes == main.sizes):
-        raise InputError(f"{different}: {main.sizes} and {other.sizes}. {RESAMPLE}")
+        unlike = [dim for dim, size in other.sizes.items() if main.sizes.get(dim) != size]
+        advice = _advice(source, other, unlike, broadcast=broadcast)
+        raise InputError(f"{different}: {main.sizes} and {other.sizes}. {advice}")
     select, differing = compare_coordinates(source, main, other)
     if differing:
-        raise InputError(f"{different}: their {differing[0]!r} coordinates differ. {RESAMPLE}")
+        advice = _advice(source, other, differing, broadcast=broadcast)
+        raise InputError(f"{different}: their {differing[0]!r} coordinates differ. {advice}")
     check_projection(source, main, other)
     return select
+
+
+def _advice(source: Source, other: Variable, dims: list[str], *, broadcast: bool) -> str:
+    """For variables that differ along `dims`. Resampling does not mend dates."""
+    coordinates = source.coordinates(other)
+    if len(dims) != 1 or dims[0] not in coordinates or not has_dates(coordinates[dims[0]]):
+        return RESAMPLE
+    if broadcast and other.sizes[dims[0]] == 1:
+        return (
+            f"{other.name!r} has a date, so it holds for that date alone. To use it for all dates, take the date "
+            f"out of its file's name, or drop its dimension {dims[0]!r}."
+        )
+    return "Give both the same dates."
 
 
 def compare_coordinates(
