@@ -77,6 +77,11 @@ def test_a_sweep_is_advised_for_slow_streaming_and_not_for_a_slow_start():
     assert "A sweep" not in advice_of(judged([one_lane([{"read": 0.1}] * 10, overhead_seconds=9)]))
 
 
+def test_many_stores_are_advised_a_command_that_takes_them():
+    card = judged([one_lane([{"read": 1}] * 10)]) | {"command": "headrace run rg reps --each", "stores": []}
+    assert judge(card)["advice"][0]["command"] == "headrace run rg reps --each --tune"
+
+
 LOADING_AFTER_THE_ENGINE_IS_BUILT = """
 import json, sys, headrace
 from headrace.engine.pipeline.load import Loader

@@ -45,7 +45,11 @@ def judge(card: Mapping[str, Any]) -> dict[str, Any]:
         text = (
             "These settings are a rule of thumb. A sweep finds faster ones, and says what each remedy gains."
         )
-        command = card["command"].replace("headrace run", "headrace tune", 1)
+        command = card["command"]
+        if command and "stores" in card:  # `headrace tune` takes one store.
+            command += " --tune"
+        else:
+            command = command.replace("headrace run", "headrace tune", 1)
         advice.insert(0, {"kind": "settings", "text": text, "command": command})
     return {"verdict": verdict, "advice": advice}
 
