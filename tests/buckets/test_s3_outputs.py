@@ -153,7 +153,7 @@ def test_a_killed_run_resumes_and_equals_a_local_one(out, store, tmp_path, move,
         with pytest.raises(InputError, match=f"Another run is using {out.url}"):
             run(["table"], store, out.url)
     assert (out.shown(), out.status()) == ({"run.json"}, "running")
-    with pytest.raises(InputError, match="is running"):
+    with pytest.raises(InputError, match="still going, or it was killed"):
         headrace.Result.open(out.url).table()
     done = python(tmp_path / "job.py", store, out.url, PYTHONPATH=tests)
     assert int(done.stdout) >= PARTS + 3, done.stderr

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.engine.resume.folder import CARD, read_json
+from headrace.engine.resume.folder import CARD, ENDINGS, read_json
 from headrace.errors import InputError, choices
 from headrace.exporters.geotiff import write_geotiff
 from headrace.exporters.netcdf import write_netcdf
@@ -93,7 +93,9 @@ def _result_in(place: str, suffix: str) -> str:
     if card is None:
         return place
     if card["status"] != "complete" and not card.get("joined"):
-        raise InputError(f"The run in {place} is {card['status']}. Run the same job again to finish it.")
+        raise InputError(
+            f"The run in {place} {ENDINGS[card['status']]}. Run the same job again to finish it."
+        )
     results = [name for workload in card["workloads"] for name in workload["results"]]
     fitting = [name for name in results if name.endswith(suffix)] or results
     of_last = [name for each in card["workloads"] if each.get("chain") == "last" for name in each["results"]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.engine.resume.folder import CARD, read_json
+from headrace.engine.resume.folder import CARD, ENDINGS, read_json
 from headrace.errors import InputError, choices
 from headrace.job import bucket_output
 from headrace.urls import Location
@@ -125,7 +125,7 @@ class Result:
     def _file_name(self, workload: str | None, suffix: str) -> str:
         if self.card["status"] != "complete" and not self.card.get("joined"):
             raise InputError(
-                f"The run in {self.out} is {self.card['status']}. Run the same job again to finish it."
+                f"The run in {self.out} {ENDINGS[self.card['status']]}. Run the same job again to finish it."
             )
         if "unfinished_update" in self.card:
             logging.getLogger("headrace").warning("%s", self.card["unfinished_update"]["notice"])

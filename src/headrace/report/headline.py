@@ -6,17 +6,13 @@ from datetime import datetime
 
 import numpy as np
 
+from headrace.engine.resume.folder import ENDINGS
 from headrace.engine.verdict import on_cpu
 from headrace.errors import InputError
 from headrace.report.blocks import STAGE_NAMES, counted, factor, percent
 from headrace.report.folder import Folder, Json
 from headrace.units import format_bytes, format_rate, format_seconds
 
-_ENDINGS = {
-    "failed": "failed",
-    "interrupted": "was interrupted",
-    "running": "has not finished: it is still going, or it was killed",
-}
 _PREDICTIONS: dict[str | None, tuple[str, str]] = {
     "direct": ("Whole command", "with --direct"),
     "prefect": ("Whole command", "through Prefect"),
@@ -106,7 +102,7 @@ def _verdict(card: Json, kind: str) -> str:
     if card["status"] != "complete":
         kept = "parts" if kind == "run" else "trials"
         return (
-            f"The {kind} {_ENDINGS.get(card['status'], 'did not finish')}. "
+            f"The {kind} {ENDINGS.get(card['status'], 'did not finish')}. "
             f"Finished {kept} are kept, and the same command goes on from them."
         )
     return card.get("verdict") or ""

@@ -35,6 +35,12 @@ MARKER_SUFFIX = ".part"
 _WORKING = ("temporary", "parts", "arrays")
 _NEXT = "next"
 _PROBE_SECONDS = 0.1  # Longer than `check_free` holds the lock.
+ENDINGS = {
+    "failed": "failed",
+    "interrupted": "was interrupted",
+    "running": "has not finished: it is still going, or it was killed",
+}
+"""What became of a run or a sweep that is not complete, by its status."""
 _STOPS = {
     "running": "began at {}, and is still running or was killed.",
     "interrupted": "was interrupted at {}.",
