@@ -130,6 +130,12 @@ def test_a_moved_folder_with_a_damaged_result_still_gets_its_page(ran, tmp_path,
     assert note in write_report(moved).read_text()
 
 
+def test_a_matrix_of_frames_has_no_crs_and_no_pixels(tmp_path):
+    path = saved(tmp_path, xr.Dataset({"rmsd": (("frame", "other_frame"), np.eye(3))}), frame=3)
+    (layer,) = map_preview(path, ["rmsd"], AMPLE).chart["layers"]
+    assert layer["facts"] == {"Valid values": "100.0% (9 of 9)", "Range": "0 to 1"}
+
+
 def test_a_maps_facts_count_the_pixels_that_thinning_skips(tmp_path):
     values = np.random.default_rng(0).random((900, 410), "f4")
     values[:300], values[301, 1], values[302, 1], values[304, 3] = np.nan, -5, 7, np.inf

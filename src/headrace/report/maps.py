@@ -263,9 +263,12 @@ def _facts(source: Source, variable: Variable, census: Census, *, is_whole: bool
     # Rounding must not hide that some pixels, or all but a few, are missing.
     words = "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
     where = "" if is_whole else " in the part shown"
-    return {
-        "CRS": _crs_in_words(source, variable),
-        "Valid pixels": f"{words} ({census.valid:,} of {census.pixels:,}{where})",
+    is_of_frames = "frame" in variable.dims
+    crs = {} if is_of_frames else {"CRS": _crs_in_words(source, variable)}
+    return crs | {
+        "Valid values"
+        if is_of_frames
+        else "Valid pixels": f"{words} ({census.valid:,} of {census.pixels:,}{where})",
         "Range": f"{census.low:.6g} to {census.high:.6g}{where}" if census.valid else "none",
     }
 

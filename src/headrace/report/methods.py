@@ -52,7 +52,10 @@ def _workload(workload: Json) -> list[str]:
     name = workload["name"]
     if workload.get("reference") in BUILT_IN:  # A report never runs the user's code.
         first_line = (load_workload(workload["reference"]).__doc__ or "").strip().partition("\n")[0]
-        initial = first_line[:1] if first_line[:2].isupper() else first_line[:1].lower()  # RMSD stays RMSD.
+        is_a_name = (
+            not first_line.partition(" ")[0][1:].islower() and first_line[1:2] != " "
+        )  # RMSD, Theil-Sen.
+        initial = first_line[:1] if is_a_name else first_line[:1].lower()
         sentences = [f"The analysis {name} gave: {initial}{first_line[1:]}"]
     else:
         sentences = [

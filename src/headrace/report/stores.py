@@ -162,7 +162,7 @@ def _table_panels(path: Path, stores: list[Json], chart: Json | None, line_count
     low, middle, high = map(packed, np.transpose(spreads))
     spread = {"names": [line["name"] for line in lines], "low": low, "middle": middle, "high": high}
     caption = "The median of each store's rows, and the range that holds nine in ten of them."
-    yield Panel(f"{chart['y']} of each store", caption, chart | spread | {"kind": "spread"})
+    yield Panel(f"{path.name}: {chart['y']} of each store", caption, chart | spread | {"kind": "spread"})
 
 
 def _numbers(column: Any) -> NDArray[np.float64]:
