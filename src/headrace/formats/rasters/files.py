@@ -16,7 +16,7 @@ import numpy as np
 from headrace.errors import InputError, StorageError
 from headrace.formats import netcdf3
 from headrace.storage.kept import kept_folder
-from headrace.storage.objects.files import RangeFile
+from headrace.storage.objects.files import RangeFile, SeekableStream
 from headrace.storage.objects.local import ForbiddenError, stamp_of
 from headrace.units import KiB, MiB
 from headrace.urls import Location, is_url
@@ -164,21 +164,12 @@ def _remote_path(url: Location) -> RasterPath:
     return replace(path, sides=tuple(sides))
 
 
-class _RemoteBytes(io.RawIOBase):
+class _RemoteBytes(SeekableStream):
     """Several libraries read the same header in turn, so small reads are served from pages that are kept."""
 
     def __init__(self, path: RasterPath) -> None:
-        self._path, self._position = path, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._path.size_bytes)[whence]
-        return self._position
+        super().__init__(path.size_bytes)
+        self._path = path
 
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self._path.size_bytes - self._position)

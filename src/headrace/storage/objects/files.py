@@ -111,10 +111,11 @@ class RangeFile:
         )
 
 
-class _RemoteStream(io.RawIOBase):
-    def __init__(self, file: RangeFile) -> None:
-        self._file, self._position = file, 0
-        self._size_bytes, _ = file.size_and_stamp()
+class SeekableStream(io.RawIOBase):
+    """A position in so many bytes. A subclass gives `readinto`, which moves it on."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes, self._position = size_bytes, 0
 
     def readable(self) -> bool:
         return True
@@ -125,6 +126,12 @@ class _RemoteStream(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size_bytes)[whence]
         return self._position
+
+
+class _RemoteStream(SeekableStream):
+    def __init__(self, file: RangeFile) -> None:
+        super().__init__(file.size_and_stamp()[0])
+        self._file = file
 
     def readinto(self, buffer: Any) -> int:
         out = np.frombuffer(buffer, np.uint8)[: max(self._size_bytes - self._position, 0)]

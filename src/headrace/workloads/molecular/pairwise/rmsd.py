@@ -24,6 +24,7 @@ from headrace.workloads.molecular.results.kept import (
     FrameLimit,
     blocks_of_frames,
     frame_by_frame,
+    kept_bytes,
     keyed_by_frame,
 )
 from headrace.workloads.molecular.results.room import DISK_COPIES
@@ -96,7 +97,7 @@ class KeptFrames(TrajectoryAnalysis):
             whole=atoms,
             compute_scratch=0.0,
             partial_bytes=functools.partial(
-                _kept_bytes, trajectory.frame_bytes * len(atoms) // trajectory.atom_count
+                kept_bytes, trajectory.frame_bytes * len(atoms) // trajectory.atom_count
             ),
             finish_in_slices=True,
         )
@@ -150,10 +151,6 @@ def compare_on_gpu(batch: Batch, out: Array, cutoff: float | None = None) -> Non
         place = (first + start, len(rows), float(cutoff or 0), out.shape[1], rows)
         arguments = (centred, batch.constants["squares"], atoms, frames, *place)
         CUDA.launch("compare_frames", blocks, _THREADS, arguments, BITS=int(cutoff is not None))
-
-
-def _kept_bytes(frame_bytes: int, frames: int) -> int:
-    return frames * (frame_bytes + 8)
 
 
 def _room(atoms: int, result_room: Callable[[int], Room], frames: int) -> Room:
