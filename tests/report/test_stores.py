@@ -43,6 +43,7 @@ def test_every_store_is_drawn_under_its_own_name(tmp_path, look):
     assert [trace["y"] for trace in seen.traces("lines")] == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
     assert seen.traces("spread")[0]["y"] == [4, 5]
     assert NAME in seen.text(".key")
+    assert seen.page.get_by_text(".parquet: ").filter(has_text="of each store").count() == 1
     assert NAME in seen.text(".thumbnails")
     assert seen.page.evaluate("document.documentElement.scrollWidth") == width
 

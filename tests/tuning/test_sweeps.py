@@ -192,7 +192,7 @@ def test_an_interrupted_sweep_keeps_its_trials_and_goes_on(store, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         headrace.tune("stats", store, tmp_path, progress=interrupt, **settings)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("headrace")]
-    with pytest.raises(InputError, match="is interrupted"):
+    with pytest.raises(InputError, match="was interrupted"):
         _ = Tuning.open(tmp_path).best
     kept = rows(Tuning.open(tmp_path))
     tuning = headrace.tune("stats", store, tmp_path, **settings)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.api.run import AnyPlan, plan_run, unwinding_on_sigterm
 from headrace.each.plan import EachPlan
 from headrace.engine.prepare import Planned, plan_job
-from headrace.engine.resume.folder import CARD, read_json
+from headrace.engine.resume.folder import CARD, ENDINGS, read_json
 from headrace.errors import InputError
 from headrace.history import records
 from headrace.job import Job, Store, Workloads, make_job
@@ -68,7 +68,7 @@ class Tuning:
         """
         if self.card["status"] != "complete":
             raise InputError(
-                f"The sweep in {self.out} is {self.card['status']}. Start it again to finish it."
+                f"The sweep in {self.out} {ENDINGS[self.card['status']]}. Start it again to finish it."
             )
         return dict(self.card["best"])
 

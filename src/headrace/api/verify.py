@@ -20,7 +20,7 @@ from headrace.engine.planning.passes import Member, earlier_name
 from headrace.engine.planning.step import Step
 from headrace.engine.prepare import Planned, plan_job
 from headrace.engine.publish import with_constants
-from headrace.engine.resume.folder import OutputFolder
+from headrace.engine.resume.folder import ENDINGS, OutputFolder
 from headrace.errors import InputError, WorkloadError
 from headrace.job import Job, Store, Workloads, absolute_store, make_job
 from headrace.settings import Settings
@@ -110,7 +110,7 @@ def verify(
         return Verification(Path(out), found.card)
     result = Result.open(out)
     if (status := result.card["status"]) != "complete":
-        raise InputError(f"The run in {result.out} is {status}. Run the same job again to finish it.")
+        raise InputError(f"The run in {result.out} {ENDINGS[status]}. Run the same job again to finish it.")
     if isinstance(result.out, Location):
         from headrace.buckets.working_copy import downloaded
 
