@@ -125,10 +125,11 @@ def _with_extra(extra: str) -> list[str]:
     """Never headrace's bare name, under which a package index may have a stranger's package."""
     import importlib.metadata  # It is slow to import, and `--help` does not need it.
 
-    try:
-        installed = importlib.metadata.distribution("headrace")
-    except importlib.metadata.PackageNotFoundError:
+    found = list(importlib.metadata.distributions(name="headrace"))
+    if not found:
         return [f"path/to/headrace[{extra}]"]
+    # In a clone, the leftovers of building come first, and they do not say where they are from.
+    installed = next((each for each in found if each.read_text("direct_url.json")), found[0])
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     url = urlparse(origin.get("url", ""))
     path = unquote(url.path)

@@ -117,7 +117,8 @@ def test_doctor_gives_the_command_that_installs_what_is_missing(cli, monkeypatch
 def test_an_extra_comes_from_where_headrace_did_or_else_by_its_packages(origin, expected, monkeypatch):
     requires = ["numpy>=2", 'h5py>=3; extra == "geo"', 'rdkit; extra == "molecular"']
     installed = SimpleNamespace(read_text=lambda name: json.dumps(origin), requires=requires)
-    monkeypatch.setattr("importlib.metadata.distribution", lambda name: installed)
+    leftovers = SimpleNamespace(read_text=lambda name: None)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [leftovers, installed])
     monkeypatch.setenv("PATH", "")
     assert shlex.split(install_command("geo")) == [sys.executable, "-m", "pip", "install", *expected]
 
