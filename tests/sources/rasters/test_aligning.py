@@ -380,7 +380,7 @@ def test_a_refusal_names_its_cause(scenes, monkeypatch, scene, options, words):
 @pytest.mark.slow
 def test_memory_is_flat_at_ten_times_the_area(tmp_path):
     peaks = []
-    for rows in (512, 512, 5120, 5120):
+    for rows in (512, 512, 5120):
         shutil.rmtree(tmp_path / "scenes", ignore_errors=True)
         for month in (1, 2):
             path = tmp_path / f"scenes/20200{month}01_B4.tif"
@@ -388,14 +388,14 @@ def test_memory_is_flat_at_ten_times_the_area(tmp_path):
         job = {
             "source": {"align": "bilinear", "bbox": "15.01,0,20,60"},
             "batch_size": "256KiB",
-            "prefetch": 1,
+            "prefetch": 0,
+            "readers": 1,  # Whether several have their scratch at one moment is a matter of chance.
         }
         tracemalloc.start()
         headrace.run("stats", tmp_path / "scenes", tmp_path / "out", overwrite=True, device="cpu", **job)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    # Python's table of interned names may happen to double in any one run.
-    assert min(peaks[2:]) < 1.3 * peaks[1]
+    assert peaks[2] < 1.3 * peaks[1]
 
 
 @pytest.mark.parametrize("method", METHODS)
