@@ -95,9 +95,7 @@ def on_gpu(decoder, streams, sizes):
         kept.append(cupy.full(size, 0xA5, np.uint8))
         return kept[-1]
 
-    statuses, found = decoder.on_gpu(
-        DevicePieces(table, source_bytes, target_bytes, scratch, lambda queue: queue(0))
-    )
+    statuses, found = decoder.on_gpu(DevicePieces(table, source_bytes, target_bytes, scratch, None))
     is_sound, decoded = (statuses.get() == 0) & (found.get() == target_bytes), decoded.get()
     assert (decoded[ends] == 0xA5).all()
     return [decoded[a:b].tobytes() if ok else None for a, b, ok in zip(starts, ends, is_sound, strict=True)]

@@ -80,11 +80,7 @@ class DeflateOnDevice(DeviceDecoder):
 
         count, table = len(pieces), pieces.addresses()
         statuses, sizes = cupy.empty(count, np.int32), cupy.empty(count, np.int64)
-
-        def inflate(stream: int) -> None:  # That stream is the current one.
-            CUDA.launch("inflate", count, MACROS["THREADS"], (*table, statuses, sizes), **MACROS)
-
-        pieces.in_background(inflate)
+        CUDA.launch("inflate", count, MACROS["THREADS"], (*table, statuses, sizes), **MACROS)
         CUDA.launch(self.checking_kernel, count, _CHECKING_THREADS, (*table, statuses), **MACROS)
         return statuses, sizes
 

@@ -58,7 +58,10 @@ def test_the_toolkits_example_counts_the_waters_that_mdanalysis_does(universe, d
 @pytest.mark.parametrize(
     ("mode", "last_line"), [("rates", "butina"), ("limits", "butina of"), ("paper", "mdtraj")]
 )
-def test_the_benchmark_runs_at_a_tiny_size(mode, last_line, capsys, device):
+def test_the_benchmark_runs_at_a_tiny_size(mode, last_line, capsys, device, monkeypatch):
     mdanalysis_files()
+    monkeypatch.setattr(
+        molecular, "usable_cores", lambda: 1
+    )  # A fork copies all memory that tests have pinned.
     molecular.main([mode, "--scale", "0.001", "--device", device])
     assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)
