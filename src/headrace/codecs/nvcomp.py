@@ -32,11 +32,9 @@ class _Alignments(ctypes.Structure):
 class NvcompDecoder(DeviceDecoder):
     family: ClassVar[str]
     """As nvCOMP's functions spell it."""
-    source_alignment: ClassVar[int] = 1
-    """To which its streams are aligned before nvCOMP gets them."""
 
     def obstacle(self) -> str:
-        return _obstacle(self.family, self.source_alignment)
+        return _obstacle(self.family)
 
     def on_gpu(self, pieces: DevicePieces) -> tuple[Any, Any]:
         import cupy
@@ -80,7 +78,7 @@ def _call(family: str, name: str, *args: Any) -> None:
 
 
 @functools.cache
-def _obstacle(family: str, source_alignment: int) -> str:
+def _obstacle(family: str) -> str:
     if _library() is None:
         return NOT_INSTALLED
     needed = _Alignments()
@@ -89,6 +87,6 @@ def _obstacle(family: str, source_alignment: int) -> str:
         getattr(_library(), f"nvcompBatched{family}DecompressGetTempSize")
     except (AttributeError, DeviceFaultError):
         return WRONG_VERSION
-    if needed.input > source_alignment or needed.output > 1:
+    if needed.input > 1 or needed.output > 1:
         return f"this nvCOMP needs aligned {family} streams, and those in chunks start anywhere"
     return ""
