@@ -118,11 +118,15 @@ def with_constants(member: Member, columns: Mapping[str, Any], source: Source) -
 def publish_all(step: Step, source: Source, out: Path) -> dict[str, Finished]:
     """Finish each member whose outputs are results. Writing one overlaps with finishing the next."""
     finished, writes = {}, []
+    members = [member for member in step.work.members if member.final]
     with ThreadPoolExecutor(thread_name_prefix="headrace publish") as threads:
-        for member in (member for member in step.work.members if member.final):
+        for member in members:
             finished[member.name] = finish(step, member, source)
             tables = tables_from_finish(member, finished[member.name], source)
-            writes.append(threads.submit(_publish, step, member, tables, out))
+            if member is members[-1]:  # Only this thread can use again the memory that merging has freed.
+                _publish(step, member, tables, out)
+            else:
+                writes.append(threads.submit(_publish, step, member, tables, out))
     for write in writes:
         write.result()
     return finished

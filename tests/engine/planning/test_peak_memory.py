@@ -1,6 +1,7 @@
 """Large reductions stay within the budget, measured as the peak resident memory of a fresh process."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -32,8 +33,9 @@ print(resident("VmHWM") - before)
 
 
 def growth_bytes(folder, *job):
-    command = [sys.executable, "-c", MEASURE, json.dumps(job)]
-    return int(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout)
+    """With a heap for each thread, glibc keeps up to 20 MiB more for each that happened to get a batch."""
+    command, one_heap = [sys.executable, "-c", MEASURE, json.dumps(job)], {"MALLOC_ARENA_MAX": "1"}
+    return int(subprocess.check_output(command, cwd=folder, env=os.environ | one_heap))
 
 
 @pytest.mark.slow
@@ -62,8 +64,7 @@ def test_a_large_k_or_many_queries_fit_and_leave_small_markers(tmp_path, rows, q
     write_store(tmp_path / "small.zarr", library[:2], ["a", "b"])
     np.save(tmp_path / "q.npy", library[:queries])
     small, large = ("small.zarr", {"queries": "small.zarr"}), ("s.zarr", {"queries": "q.npy", "k": k})
-    parquet_bytes = 16 * MiB  # Writing the table lies outside the budget, and is the peak here.
-    assert growth_bytes(tmp_path, "tanimoto", small, large, 96 * MiB) < 96 * MiB + parquet_bytes
+    assert growth_bytes(tmp_path, "tanimoto", small, large, 96 * MiB) < 96 * MiB
     assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*.part")) < 8 * MiB
     last = pq.read_table(tmp_path / "out" / "tanimoto.parquet", filters=[("query", "=", queries - 1)])
     both, either = (
