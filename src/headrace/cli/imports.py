@@ -82,13 +82,22 @@ def raster(
     like: Annotated[
         str | None, typer.Option(metavar="FILE", help="A file or a store whose grid that is.")
     ] = None,
+    date_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="How the names spell their dates, as in %d_%m_%Y.")
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Stack GeoTIFF and NetCDF files, or folders of them, by date and band."""
     from headrace.importers.raster import import_raster
 
-    options = {"nodata": nodata, "scale": scale, "offset": offset, "overwrite": overwrite}
+    options = {
+        "nodata": nodata,
+        "scale": scale,
+        "offset": offset,
+        "date_format": date_format,
+        "overwrite": overwrite,
+    }
     chosen = {"variables": variables, "bbox": bbox, "dates": dates, "align": align, "like": like}
     _make(import_raster, files, out, options | chosen, "values", as_json)
 

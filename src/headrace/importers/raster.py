@@ -47,6 +47,7 @@ def import_raster(
     dates: str | None = None,
     align: str | None = None,
     like: str | Path | None = None,
+    date_format: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
@@ -63,6 +64,7 @@ def import_raster(
         dates: `FIRST/LAST`, both inclusive. Either may be a year or a month, or be left out.
         align: `nearest`, `bilinear` or `average`: how to put unlike grids on one. It also joins tiles of one date.
         like: A file or a store whose grid that is. By default it is the first scene's, widened to cover all.
+        date_format: How the names spell their dates, as in `%d_%m_%Y`. The usual spellings need none.
         overwrite: Whether to replace a store that headrace wrote.
         progress: Is told how many values have been written, and of how many.
 
@@ -87,7 +89,7 @@ def import_raster(
         "variables": variables,
         "bbox": bbox,
     }
-    given |= {"dates": dates, "align": align, "like": like}
+    given |= {"dates": dates, "align": align, "like": like, "date_format": date_format}
     options = validated(RasterOptions, {key: x for key, x in given.items() if x is not None}, "option")
     description = describe_rasters(found, options, None)
     arrays = _chosen(found, options, description)

@@ -7,6 +7,7 @@ from pydantic import field_validator
 
 from headrace.checked_model import CheckedModel
 from headrace.formats.date_range import DateRange
+from headrace.formats.name_dates import check_format
 
 
 class SourceOptions(CheckedModel):
@@ -78,6 +79,15 @@ class RasterOptions(StoreOptions):
     """How to put unlike grids on one. It also joins the tiles of one date."""
     like: str | Path | None = None
     """A file or a store whose grid that is. By default it is the first scene's, widened to cover all scenes."""
+    date_format: str | None = None
+    """How the names spell their dates, as in %d_%m_%Y. The usual spellings need none."""
+
+    @field_validator("date_format")
+    @classmethod
+    def _check_date_format(cls, given: str | None) -> str | None:
+        if given is not None:
+            check_format(given)
+        return given
 
 
 class CompoundOptions(SourceOptions):

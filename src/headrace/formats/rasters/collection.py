@@ -41,12 +41,13 @@ def describe_files(
     dates: DateRange | None = None,
     variables: Sequence[str] | None = None,
     align: Callable[[Sequence[Layer]], list[Layer]] | None = None,
+    date_format: str | None = None,
 ) -> Collection:
     """Read the files' metadata and join them. `align` puts the chosen layers on one grid.
 
     InputError names a file that cannot be read, or two that cannot be joined.
     """
-    layers = _layers(paths, may_be_tiles=align is not None)
+    layers = _layers(paths, date_format, may_be_tiles=align is not None)
     layers = _within(layers, dates) if dates else layers
     layers, touched = apply_options(sensors.with_common_names(layers), options)
     layers = _named(layers, variables) if variables else layers
@@ -104,12 +105,18 @@ def _named(layers: Sequence[Layer], variables: Sequence[str]) -> list[Layer]:
     return [layer for layer in layers if layer.name in variables]
 
 
-def _layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Layer]:
+def _layers(paths: Sequence[RasterPath], date_format: str | None, may_be_tiles: bool) -> list[Layer]:
     is_netcdf = {path: _is_netcdf(path) for path in paths}
-    layers = geotiff.geotiff_layers([path for path in paths if not is_netcdf[path]], may_be_tiles)
-    layers += netcdf.netcdf_layers([path for path in paths if is_netcdf[path]])
+    layers = geotiff.geotiff_layers(
+        [path for path in paths if not is_netcdf[path]], may_be_tiles, date_format
+    )
+    layers += netcdf.netcdf_layers([path for path in paths if is_netcdf[path]], date_format)
     if not layers:
         raise InputError(f"{paths[0]} holds no time steps. Choose files with data.")
+    if date_format and not any(layer.dim for layer in layers):
+        raise InputError(
+            f"With date_format={date_format}, names such as {paths[0].name!r} hold no date. Spell it as they do."
+        )
     for layer in layers:
         if 0 in layer.sizes.values():
             raise InputError(f"{layer.name!r} in {layer.file.path} holds no values. Choose files with data.")

@@ -14,13 +14,14 @@ import numpy as np
 
 from headrace.errors import InputError, require
 from headrace.formats.dates import has_dates, read_dates
+from headrace.formats.name_dates import date_in
 from headrace.formats.rasters import gdal_sizes
 from headrace.formats.rasters.blocks.index import BlockIndex, NoBlocks
 from headrace.formats.rasters.blocks.tiff import BAND, tiff_blocks
 from headrace.formats.rasters.files import TIFF_SIGNATURES, RasterPath, find_paths
 from headrace.formats.rasters.gdal_missing import describe_missing
 from headrace.formats.rasters.layers import Layer, MissingRules, RasterFile, Read, Region, calendar_date
-from headrace.formats.rasters.names import Clues, date_in, place
+from headrace.formats.rasters.names import Clues, place
 from headrace.source import Coordinate, Packing
 from headrace.units import MiB
 from headrace.urls import Location
@@ -42,7 +43,7 @@ def _gdal_settings() -> Any:
     )
 
 
-def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Layer]:
+def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool, date_format: str | None) -> list[Layer]:
     """The files' layers. Names are read together, since what sets one apart depends on the others."""
     if not paths:
         return []
@@ -57,9 +58,16 @@ def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool) -> list[Laye
         return _lie_side_by_side([found[number].file for number in numbers])
 
     layers = []
-    for layer, spot in zip(found, place(clues, are_tiles if may_be_tiles else None), strict=True):
-        named = calendar_date(spot.when) if isinstance(spot.when, datetime) else spot.when
-        layers.append(replace(layer, name=spot.name, when=named if layer.when is None else layer.when))
+    for layer, spot in zip(
+        found, place(clues, are_tiles if may_be_tiles else None, date_format), strict=True
+    ):
+        named = replace(layer, name=spot.name)
+        if layer.when is None:
+            named = replace(
+                named, when=calendar_date(spot.when) if isinstance(spot.when, datetime) else spot.when
+            )
+            named = named.with_warning(spot.warning) if spot.warning else named
+        layers.append(named)
     return layers
 
 

@@ -3,24 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field
+from datetime import datetime
 
-_YEAR = r"(?P<year>(?:19|20|21)\d\d)"
-_CLOCK = r"(?:[T ](?P<hour>\d\d)[:-]?(?P<minute>\d\d)(?:[:-]?(?P<second>\d\d))?Z?)?"
-_DATES = tuple(
-    tuple(re.compile(pattern) for pattern in patterns)
-    for patterns in (
-        (
-            rf"(?<!\d){_YEAR}(?P<mark>[-_.]?)(?P<month>\d\d)(?P=mark)(?P<day>\d\d){_CLOCK}(?!\d)",
-            rf"(?<!\d){_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?(?!\d)",
-            rf"(?<![^\W_])(?:A|doy)?{_YEAR}(?P<ordinal>\d\d\d){_CLOCK}(?!\d)",
-        ),
-        (rf"(?<![^\W_]){_YEAR}[-_.]?(?P<month>\d\d)(?![^\W_])",),
-        (rf"(?<!\d)(?<!\d\d\d\d-){_YEAR}(?![^\W_]|-\d\d\d\d)",),
-    )
-)
-"""Days, then months, then years. A span such as 1970-2000 is no date."""
+from headrace.formats.name_dates import When, spelling_of
 
 _BAND = re.compile(r"(?<![^\W_])(B\d\d?A?|band\d\d?|SCL|QA_[A-Z]+|Fmask)(?![^\W_])", re.IGNORECASE)
 _CLASS_WORDS = (
@@ -46,7 +32,8 @@ class Place:
     """Where a band belongs in the store: a variable, and a date or a month of the year if it has one."""
 
     name: str
-    when: datetime | int | None
+    when: When | None
+    warning: str = field(default="", compare=False)
 
 
 def holds_classes(name: str) -> bool:
@@ -54,22 +41,18 @@ def holds_classes(name: str) -> bool:
     return bool(_CLASSES.search(name))
 
 
-def date_in(text: str) -> datetime | None:
-    for patterns in _DATES:
-        date, _ = _take_date(text, patterns)
-        if date:
-            return date
-    return None
-
-
-def place(bands: Sequence[Clues], are_tiles: Callable[[Sequence[int]], bool] | None = None) -> list[Place]:
+def place(
+    bands: Sequence[Clues],
+    are_tiles: Callable[[Sequence[int]], bool] | None = None,
+    date_format: str | None = None,
+) -> list[Place]:
     """The first reading of the names under which no two bands share a place; failing that, the plainest.
 
     Bands may share a place if `are_tiles` says so of their numbers.
     """
 
     def reading(folders: bool, numbers: bool) -> list[Place]:
-        places = _places(bands, folders, numbers)
+        places = _places(bands, folders, numbers, date_format)
         return _with_maps_joined(bands, places, are_tiles) if are_tiles else places
 
     def is_sound(places: list[Place]) -> bool:
@@ -105,35 +88,20 @@ def _with_maps_joined(
     return joined
 
 
-def _places(bands: Sequence[Clues], folders: bool, numbers: bool) -> list[Place]:
+def _places(bands: Sequence[Clues], folders: bool, numbers: bool, date_format: str | None) -> list[Place]:
     """Words with digits usually tell scenes apart and not bands, so they count only with `numbers`."""
-    # Only the finest kind of date counts, so that landcover_2020 beside daily scenes stays a plain map.
     texts = [(band.description, band.stem, band.folder if folders else "") for band in bands]
-    patterns = next((p for p in _DATES if any(_take_date(t, p)[0] for three in texts for t in three)), ())
-    taken = [[_take_date(text, patterns) for text in three] for three in texts]
-    whens: list[datetime | int | None] = [next((date for date, _ in three if date), None) for three in taken]
+    spelling = spelling_of((text for three in texts for text in three), date_format)
+    taken = [[spelling.take(text) for text in three] for three in texts]
+    whens = [next((date for date, _ in three if date), None) for three in taken]
     rests = [(description, stem) for (_, description), (_, stem), _ in taken]
     if not any(whens):
         whens, rests = _months(rests)
-    return [Place(name, when) for name, when in zip(_names(rests, whens, numbers), whens, strict=True)]
+    names = _names(rests, whens, numbers)
+    return [Place(name, when, spelling.warning) for name, when in zip(names, whens, strict=True)]
 
 
-def _take_date(text: str, patterns: Sequence[re.Pattern[str]]) -> tuple[datetime | None, str]:
-    """The first date in the text, and the text without any."""
-    for pattern in patterns:
-        for match in pattern.finditer(text):
-            parts = {key: int(value) for key, value in match.groupdict().items() if value and key != "mark"}
-            days = timedelta(parts.pop("ordinal", 1) - 1)
-            try:
-                date = datetime(**{"month": 1, "day": 1} | parts, tzinfo=None) + days
-            except ValueError:
-                continue
-            if date.year == parts["year"]:
-                return date, pattern.sub("_", text)
-    return None, text
-
-
-def _months(rests: list[tuple[str, str]]) -> tuple[list[datetime | int | None], list[tuple[str, str]]]:
+def _months(rests: list[tuple[str, str]]) -> tuple[list[When | None], list[tuple[str, str]]]:
     """Files that differ only by a last number from 1 to 12, as WorldClim's do, are the months of a year."""
     matches = [None if _BAND.search(stem) else re.fullmatch(r"(.*\D)(\d\d?)", stem) for _, stem in rests]
     numbers = defaultdict(list)
@@ -146,7 +114,7 @@ def _months(rests: list[tuple[str, str]]) -> tuple[list[datetime | int | None], 
     )
 
 
-def _names(rests: list[tuple[str, str]], whens: list[datetime | int | None], numbers: bool) -> list[str]:
+def _names(rests: list[tuple[str, str]], whens: list[When | None], numbers: bool) -> list[str]:
     """A band's description; else a band code in its file's name; else the words that set that name apart."""
     known = ["_".join(_words(text, True)) or band_code(stem) for text, stem in rests]
     words = [_words(stem, numbers or when is None) for (_, stem), when in zip(rests, whens, strict=True)]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InputError, require
+from headrace.formats.name_dates import When, date_in, spelling_of
 from headrace.formats.netcdf3 import refuse_if_cut_short
 from headrace.formats.rasters.blocks.index import BlockIndex
 from headrace.formats.rasters.blocks.netcdf import netcdf_blocks
 from headrace.formats.rasters.files import RasterPath
 from headrace.formats.rasters.layers import Layer, MissingRules, RasterFile, Read, Region, calendar_date
-from headrace.formats.rasters.names import date_in
 from headrace.formats.rasters.netcdf_times import Bounds, Times, read_times
 from headrace.formats.rasters.netcdf_values import (
     all_attrs,
@@ -36,15 +36,17 @@ _EAST = {"degrees_east", "degree_east", "degrees_E", "degree_E", "degreesE", "de
 _HORIZONTAL_NAMES = {"latitude", "longitude", "projection_x_coordinate", "projection_y_coordinate"}
 
 
-def netcdf_layers(paths: Sequence[RasterPath]) -> list[Layer]:
+def netcdf_layers(paths: Sequence[RasterPath], date_format: str | None) -> list[Layer]:
     """The files' layers. A name gives a date only where the names hold several, as etopo_2022.nc does not."""
-    named = [date_in(path.shown.stem) for path in paths]
-    several = len(set(named) - {None}) > 1
+    stems = [path.shown.stem for path in paths]
+    spelling = spelling_of(stems, date_format)
+    named = [spelling.take(stem)[0] or (None if date_format else date_in(stem)) for stem in stems]
+    several = bool(date_format) or len(set(named) - {None}) > 1
     layers = []
     for path, date in zip(paths, named, strict=True):
         refuse_if_cut_short(path.on_disk())
         with _LIBRARY_LOCK, _dataset(path) as dataset:
-            layers += _describe(path, dataset, date if several else None)
+            layers += _describe(path, dataset, date if several else None, spelling.warning)
     return layers
 
 
@@ -71,7 +73,7 @@ def _unreadable(path: RasterPath, error: Exception) -> InputError:
     return InputError(f"Cannot read {path} as NetCDF: {cause}. Replace it, or leave it out.")
 
 
-def _describe(path: RasterPath, dataset: Any, named: datetime | None) -> list[Layer]:
+def _describe(path: RasterPath, dataset: Any, named: When | None, name_warning: str) -> list[Layer]:
     group = _group_with_rasters(path, dataset)
     arrays = {**dataset.variables, **group.variables}
     bounds = _bounds(arrays)
@@ -82,7 +84,9 @@ def _describe(path: RasterPath, dataset: Any, named: datetime | None) -> list[La
         labels = {n: read_coordinate(a) for n, a in arrays.items() if n in supporting or a.dimensions == (n,)}
     except (OSError, RuntimeError) as error:
         raise _unreadable(path, error) from error
-    times = read_times(path, labels, bounds) or Times(None, None, [named and calendar_date(named)], [None])
+    when = calendar_date(named) if isinstance(named, datetime) else named
+    by_name = Times(None, None, [when], [None], warnings=(name_warning,) if name_warning else ())
+    times = read_times(path, labels, bounds) or by_name
     maps = [a for name, a in arrays.items() if name not in labels and _is_map(a, times.dim)]
     if not maps:
         raise InputError(f"{path} holds no variable with two grid dimensions. Leave it out.")

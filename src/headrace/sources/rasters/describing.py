@@ -97,6 +97,7 @@ def _description(paths: Sequence[RasterPath], options: RasterOptions, like: "Gri
         DateRange.parse(options.dates) if options.dates else None,
         options.variables,
         alignment.place if alignment else None,
+        options.date_format,
     )
     labels = {name: c for linked in collection.coordinates.values() for name, c in linked.items()}
     arrays = {name: held_array(c.values, c.dims, c.attrs) for name, c in (labels | collection.bounds).items()}

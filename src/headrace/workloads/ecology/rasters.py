@@ -132,6 +132,9 @@ def find_variable(source: Source, name: str) -> Variable:
         try:
             return source.variable(name)
         except InputError as error:
+            if os.path.isdir(name):  # noqa: PTH112
+                advice = "give it as a further input, and name its variable here"
+                raise InputError(f"{error} To read the folder {name}, {advice}.") from None
             if "." not in name:
                 raise
             raise InputError(f"{error} No store or file of that name exists either.") from None
