@@ -29,13 +29,9 @@ NOT_RUN_HERE = {
     "pip install": "tests/check_installs.py installs, and calls doctor",
     "make demo": "tests/cli and tests/flows run the demo",
     "python -m benchmarks": "each benchmark has a test at a tiny size",
-    "headrace serve": "tests/flows has servers for it",
-    "prefect ": "tests/flows/test_deployments.py",
-    "dask scheduler": "tests/engine/executors has running clusters",
+    **dict.fromkeys(["headrace serve", "prefect ", "dask scheduler"], "tests/flows/test_manuals_servers.py"),
     "sbatch": "tests/run_under_slurm.py",
     "docker ": "it needs a Docker engine",
-    "FILE...": "it is a synopsis",
-    "a.smi.gz": "it is a synopsis",
 }
 """Words that mark a block, and what stands in for running it."""
 

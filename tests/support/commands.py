@@ -114,11 +114,11 @@ def python(*arguments, cwd=None, **environment):
 
 
 @contextlib.contextmanager
-def started(*arguments, log, cwd=None, **environment):
-    """Python in the background, writing to the file `log`. It and its descendants end with the block."""
+def started(*arguments, log, program=sys.executable, cwd=None, **environment):
+    """A program in the background, writing to the file `log`. It and its descendants end with the block."""
     with Path(log).open("w") as file:
         process = psutil.Popen(
-            [sys.executable, *map(str, arguments)],
+            [program, *map(str, arguments)],
             cwd=cwd,
             env=os.environ | {name: str(value) for name, value in environment.items()},
             stdin=subprocess.DEVNULL,
