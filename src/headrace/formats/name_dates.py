@@ -14,6 +14,7 @@ Patterns = tuple[re.Pattern[str], ...]
 
 _YEAR = r"(?P<year>(?:19|20|21)\d\d)"
 _CLOCK = r"(?:[T ](?P<hour>\d\d)[:-]?(?P<minute>\d\d)(?:[:-]?(?P<second>\d\d))?Z?)?"
+_SPANS_END = r"-\d{4}(?!\d)"
 _DAYS, _MONTHS, _YEARS = _USUAL = tuple(
     tuple(re.compile(pattern) for pattern in patterns)
     for patterns in (
@@ -23,7 +24,7 @@ _DAYS, _MONTHS, _YEARS = _USUAL = tuple(
             rf"(?<![^\W_])(?:A|doy)?{_YEAR}(?P<ordinal>\d\d\d){_CLOCK}(?!\d)",
         ),
         (rf"(?<![^\W_]){_YEAR}[-_.]?(?P<month>\d\d)(?![^\W_])",),
-        (rf"(?<!\d)(?<!\d\d\d\d-){_YEAR}(?![^\W_]|-\d\d\d\d)",),
+        (rf"(?<!\d)(?<!\d\d\d\d-){_YEAR}(?![^\W_]|{_SPANS_END})",),
     )
 )
 """The spellings that begin with the year. A span such as 1970-2000 is no date."""
@@ -45,13 +46,16 @@ _FIELDS = {
 }
 _FIRST_SHORT_YEAR = 1969  # as in strptime
 
+_DAY_ORDERS = "%Y %m %d|%d %m %Y|%m %d %Y|%d %b %Y|%d%b %Y|%b %d %Y|%b%d %Y|%Y %b %d|%Y %j|%Y%m%d %H"
 _OTHER_DAYS, _OTHER_MONTHS = (
-    [mark.join(order.split()) for order in orders for mark in ("-", ".", "_", " ", "")]
-    for orders in (
-        ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%Y %j"),
-        ("%Y %m", "%m %Y", "%b %Y", "%Y %b"),
-    )
+    [order.replace(" ", mark) for order in orders.split("|") for mark in ("-", ".", "_", " ", "")]
+    for orders in (_DAY_ORDERS, "%Y %m|%m %Y|%b %Y|%Y %b")
 )
+"""The formats that a warning may offer."""
+_SURE_DAYS = ("%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%m.%d.%Y", "%d-%b-%Y", "%d%b%Y")
+"""Those that are read unasked. In the others, a number may as well count tiles, plots or ten-day periods."""
+_DAY_FIRST_WITH_A_CLOCK = re.compile(rf"(?<![^\W_])\d\d([-_.])\d\d\1{_YEAR}\1\d\d")
+"""The end of 15-06-2020-10-30 looks like 30 October."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,19 @@ def spelling_of(texts: Iterable[str], date_format: str | None = None) -> Spellin
     if date_format:
         return _asked_spelling(names, date_format)
     usual = next((each for each in _USUAL if any(Spelling(each).take(name)[0] for name in names)), ())
-    unread = [name for name in names if re.search(_YEAR, name) and not Spelling(_DAYS).take(name)[0]]
+    with_years = [name for name in names if re.search(_YEAR, name)]
+    unread = [
+        name
+        for name in with_years
+        if _DAY_FIRST_WITH_A_CLOCK.search(name) or not Spelling(_DAYS).take(name)[0]
+    ]
     formats, dated = _formats_that_fit(unread, _OTHER_DAYS)
-    if len(formats) == 1 and _is_surely_a_date(formats[0]):
-        # One map that is named for a day must not take the dates from a series of years or months.
-        is_the_series = formats[0].startswith("%Y") if usual == _DAYS else 2 * len(dated) > len(unread)
-        if is_the_series:
-            return Spelling((*_DAYS, _pattern(formats[0], as_words=True)))
+    if len(formats) == 1 and 2 * len(unread) > len(with_years) and _surely_dates(formats[0], unread):
+        return Spelling((_pattern(formats[0], is_a_guess=True), *_DAYS))
     if not dated and usual != _DAYS:
-        formats, dated = _formats_that_fit(unread, _OTHER_MONTHS)
+        spans = {match[0] for name in unread if (match := re.search(f"[-_.]{_YEAR}{_SPANS_END}", name))}
+        normals = [f"%m{span}" for span in spans if len(spans) == 1]
+        formats, dated = _formats_that_fit(unread, _OTHER_MONTHS + normals)
         dated = [name for name in dated if not Spelling(_MONTHS).take(name)[0]]
     return Spelling(usual, _warning(dated[0], formats) if dated else "")
 
@@ -110,24 +118,23 @@ def check_format(date_format: str) -> None:
 def _asked_spelling(names: Sequence[str], date_format: str) -> Spelling:
     """Days in the usual spelling still count, so that no scene falls out of its series."""
     pattern = _pattern(date_format)
-    spelling = Spelling((pattern, *_DAYS))
     for name in names:
-        if (match := pattern.search(name)) and not spelling.take(name)[0]:
+        if (match := pattern.search(name)) and not Spelling((pattern,)).take(name)[0]:
             raise InputError(
                 f"With date_format={date_format}, {match[0]!r} in {name!r} is no date. Check the order of its parts."
             )
-    return spelling
+    return Spelling((pattern, *_DAYS))
 
 
 def _formats_that_fit(names: Sequence[str], candidates: Sequence[str]) -> tuple[list[str], list[str]]:
     """The formats that could date these names, one for each reading, and the names that they would date."""
     readings: dict[str, dict[str, When]] = {}
     for candidate in candidates:
-        pattern = _pattern(candidate, as_words=True)
+        pattern = _pattern(candidate, is_a_guess=True)
         found = {name: _when(match) for name in names if (match := pattern.search(name))}
         dates = {name: when for name, when in found.items() if when}
         # A lone number beside the year is seldom a month or a day if it never changes, or is ever too large.
-        seasons = {when.timetuple()[1:3] for when in dates.values() if isinstance(when, datetime)}
+        seasons = {when if isinstance(when, int) else (when.month, when.day) for when in dates.values()}
         is_likely = "%d" in candidate or (len(seasons) > 1 and len(dates) == len(found))
         if dates and is_likely and dates not in readings.values():
             readings[candidate] = dates
@@ -136,22 +143,32 @@ def _formats_that_fit(names: Sequence[str], candidates: Sequence[str]) -> tuple[
     return whole or list(readings), dated
 
 
-def _is_surely_a_date(date_format: str) -> bool:
-    """Numbers that underscores join, or nothing does, may as well count tiles or members."""
-    return "%d" in date_format and any(sign in date_format for sign in ("%b", "-", "."))
+def _surely_dates(date_format: str, names: Sequence[str]) -> bool:
+    """Whether each name has such a date, with its leading zeros, and no other year."""
+    if date_format not in _SURE_DAYS:
+        return False
+    pattern = _pattern(date_format, is_a_guess=True)
+    for name in names:
+        match = pattern.search(name)
+        if not (match and _when(match)) or date_in(pattern.sub("_", name)):
+            return False
+        if date_format != "%d%b%Y" and min(len(match["day"]), len(match["month"])) < 2:
+            return False
+    return True
 
 
 def _warning(example: str, formats: Sequence[str]) -> str:
     options = " or ".join(f"-s 'date_format={each}'" for each in formats)
     return (
         f"Names such as {example!r} seem to hold a month or a day that is not read, since their numbers could mean "
-        f"something else. If that is a date, give {options} (--date-format for an import)."
+        f"something else. If that is a date, give {options} (--date-format for an import). If only the year "
+        "counts, give %Y as the format."
     )
 
 
 @functools.cache
-def _pattern(date_format: str, as_words: bool = False) -> re.Pattern[str]:
-    """`as_words` is for a guess: the date must stand apart from other letters, and its year be a likely one."""
+def _pattern(date_format: str, is_a_guess: bool = False) -> re.Pattern[str]:
+    """A guessed date must stand apart from other letters, and its year must be a likely one."""
     pieces = [piece for piece in re.split("(%.)", date_format) if piece]
     is_number = [piece in _FIELDS and piece not in ("%b", "%B") for piece in pieces]
     parts = []
@@ -160,11 +177,16 @@ def _pattern(date_format: str, as_words: bool = False) -> re.Pattern[str]:
             parts.append(re.escape(piece))
             continue
         name, value = _FIELDS[piece]
-        if piece in ("%m", "%d") and sum(is_number[max(number - 1, 0) : number + 2]) == 1:
-            value = r"\d\d?"  # Apart from other numbers, it needs no leading zero.
-        parts.append(_YEAR if as_words and name == "year" else f"(?P<{name}>{value})")
-    if as_words:
-        return re.compile(rf"(?<![^\W_]){''.join(parts)}(?![^\W_]|-\d\d\d\d)", re.IGNORECASE)
+        stands_apart = sum(is_number[max(number - 1, 0) : number + 2]) == 1  # Then it needs no leading zeros.
+        if stands_apart and piece in (("%m", "%d") if is_a_guess else ("%m", "%d", "%j", "%H")):
+            value = r"\d{1,3}" if piece == "%j" else r"\d\d?"
+        parts.append(_YEAR if is_a_guess and name == "year" else f"(?P<{name}>{value})")
+    if "%d" not in pieces:
+        parts.append(f"(?!{_SPANS_END})")
+    elif is_a_guess and "%H" not in pieces:
+        parts.append(_CLOCK)
+    if is_a_guess:
+        return re.compile(rf"(?<![^\W_]){''.join(parts)}(?![^\W_])", re.IGNORECASE)
     inside_a_word = r"(?<=\d)\d|(?<=[a-z])[a-z]"
     return re.compile(rf"(?!{inside_a_word}){''.join(parts)}(?!{inside_a_word})", re.IGNORECASE)
 

@@ -38,13 +38,51 @@ def write(path, value, west=15):
 
 
 @pytest.mark.parametrize(
-    "spelling",
-    ["%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%-d.%-m.%Y", "%Y-%-m-%-d", "%d%b%Y", "%d_%B_%Y", "%^b %d %Y"],
+    "spelling", ["%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%-d%b%Y", "%d-%^B-%Y", "%d-%m-%YT%H%M"]
 )
 def test_days_that_can_mean_one_thing_are_read(spelling):
-    found = places([*(f"ndvi_{day:{spelling}}" for day in DAYS), "landcover_2018"])
-    assert [(p.name, p.when) for p in found] == [*(("ndvi", day) for day in DAYS), ("landcover_2018", None)]
+    found = places([*(f"ndvi_{day:{spelling}}" for day in DAYS), "dem", "ndvi_2022-01-02"])
+    assert [(p.name, p.when) for p in found] == [
+        *(("ndvi", day) for day in DAYS),
+        ("dem", None),
+        ("ndvi", datetime(2022, 1, 2)),
+    ]
     assert not found[0].warning
+
+
+@pytest.mark.parametrize(
+    ("names", "first"),
+    [
+        ("a_2018_14-06-2023 a_2019_15-06-2023", "2018-01-01"),
+        ("chirps-v2.0.1981.02.2 chirps-v2.0.1981.02.3", "1981-02-01"),
+        ("plot_2_Jun_2020 plot_1_Jul_2020", "2020-01-01"),
+        ("Landsat_8_June_2020 Landsat_9_July_2022", "2020-01-01"),
+        ("a_13-4-2019 a_14-4-2020", "2019-01-01"),
+        ("a_2018 a_2019 dem_15-06-2018 slope_15-06-2018 aspect_15-06-2018", "2018-01-01"),
+        ("a_15Jun2020 a_16Jul2021 a_3Okt2022", "2020-01-01"),
+    ],
+)
+def test_numbers_that_may_be_no_day_are_not_read_as_one(names, first):
+    found = places(names.split())[0]
+    assert (found.when, bool(offered(found.warning))) == (datetime.fromisoformat(first), True)
+
+
+@pytest.mark.parametrize(
+    ("names", "date_format"),
+    [
+        ("a_20200601 a_20200931", None),
+        ("a_2020-06-01 a_2020-07-01 a_01.07.23", None),
+        ("a_05.06.2020 a_03-09-2020", "%d.%m.%Y"),
+    ],
+)
+def test_a_scene_that_falls_out_of_its_series_is_named(names, date_format):
+    found = places(["dem_30m", "landcover_2018", *names.split()], date_format)
+    assert found[2].warning.startswith(f"{names.split()[-1]!r} is named like the dated files")
+
+
+def test_earth_engines_tiles_keep_their_year():
+    names = [f"ndvi_{year}-0000000000-0000002048" for year in (2019, 2020)]
+    assert [p.when for p in places(names)] == [datetime(2019, 1, 1), datetime(2020, 1, 1)]
 
 
 SPELLINGS = [
@@ -90,15 +128,15 @@ def test_days_are_right_or_a_warning_offers_the_format_that_makes_them_so(spelli
         ("B04_2018 B08_2018", []),
         ("a_v1.2.2018 a_v1.2.2019", []),
         ("a_2018_250m a_2018_500m", []),
-        ("a_01_1981-2010 a_02_1981-2010", []),
+        ("a_01_1981-2010 a_02_1981-2010", ["%m_1981-2010"]),
+        ("bio1_1981-2010 bio2_1981-2010", []),
+        ("a_15-06-2020-10-30 a_16-07-2020-11-15", ["%Y-%m-%d", "%d-%m-%Y"]),
+        ("a_June15_2019 a_July3_2020", ["%b%d_%Y"]),
+        ("a_2020010100 a_2020010106", ["%Y%m%d%H"]),
     ],
 )
 def test_a_warning_comes_only_where_the_numbers_may_be_a_date(names, formats):
     assert offered(places(names.split())[0].warning) == formats
-
-
-def test_one_map_named_for_a_day_leaves_a_series_of_years_alone():
-    assert [p.when.year for p in places(["a_2018", "a_2019", "dem_15-06-2018"])] == [2018, 2019, 2018]
 
 
 @pytest.mark.parametrize(
@@ -108,10 +146,19 @@ def test_one_map_named_for_a_day_leaves_a_series_of_years_alone():
         ("ndvi_990615", "%y%m%d", datetime(1999, 6, 15)),
         ("ndvi_15.6.18_10h30", "%d.%m.%y_%Hh%M", datetime(2018, 6, 15, 10, 30)),
         ("marsh_SEPT", "%b", 9),
+        ("ndvi_2020_17", "%Y_%j", datetime(2020, 1, 17)),
+        ("t_2020-06-01_6", "%Y-%m-%d_%H", datetime(2020, 6, 1, 6)),
+        ("ndvi_15-06-2020-10-30", "%d-%m-%Y", datetime(2020, 6, 15)),
     ],
 )
 def test_a_format_reads_what_no_guess_would(name, date_format, when):
     assert places([name], date_format)[0].when == when
+
+
+def test_a_format_is_not_applied_to_some_names_only_or_to_a_span_of_years():
+    with pytest.raises(InputError, match="'2020-07-13' in 'a_2020-07-13' is no date"):
+        places(["a_2020-06-01", "a_2020-07-13"], "%Y-%d-%m")
+    assert places(["pr_01_1981-2010"], "%m_%Y")[0].when is None
 
 
 def test_a_trend_has_the_slope_of_its_real_dates_with_masks_from_a_folder(tmp_path):

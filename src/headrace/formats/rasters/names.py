@@ -98,7 +98,22 @@ def _places(bands: Sequence[Clues], folders: bool, numbers: bool, date_format: s
     if not any(whens):
         whens, rests = _months(rests)
     names = _names(rests, whens, numbers)
-    return [Place(name, when, spelling.warning) for name, when in zip(names, whens, strict=True)]
+    warning = spelling.warning or _stray_warning([stem for _, stem in rests], whens)
+    return [Place(name, when, warning) for name, when in zip(names, whens, strict=True)]
+
+
+def _stray_warning(stems: Sequence[str], whens: Sequence[When | None]) -> str:
+    """Of files whose dates are mistyped, or spelt unlike the others'."""
+    undated = [stem for stem, when in zip(stems, whens, strict=True) if not when and re.search(r"\d\d", stem)]
+    series = {_words(stem, False) for stem, when in zip(stems, whens, strict=True) if when and undated}
+    strays = list(dict.fromkeys(stem for stem in undated if _words(stem, False) in series))
+    if not strays:
+        return ""
+    more = f" So it is with {len(strays) - 1:,} more." if len(strays) > 1 else ""
+    return (
+        f"{strays[0]!r} is named like the dated files, but has no date that is spelt like theirs, so it is no part "
+        f"of their series.{more} If it belongs there, rename it."
+    )
 
 
 def _months(rests: list[tuple[str, str]]) -> tuple[list[When | None], list[tuple[str, str]]]:

@@ -110,7 +110,8 @@ class _Clash(Exception):
         found = "with no date to tell them apart" if first.when is None else f"for {first.when}"
         return InputError(
             f"{first.file.path} and {second.file.path} both hold {first.name!r} {found}. Leave one out, merge "
-            "them, or put a band and a date in each name, as in B04_2020-06-01.tif."
+            "them, or put a band and a date in each name, as in B04_2020-06-01.tif. For dates that are spelt "
+            "otherwise, give the option date_format, as in %d_%m_%Y."
         )
 
 
