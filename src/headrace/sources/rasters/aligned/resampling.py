@@ -121,19 +121,22 @@ def _warped(image: Values, sheet: Sheet, target: Grid, gap: Any) -> Values:
 
     def profile(on: Grid, height: int, width: int) -> dict[str, Any]:
         transform = rasterio.Affine.from_gdal(*on.transform)
-        return {"crs": on.crs, "transform": transform, "height": height, "width": width, "nodata": gap.item()}
+        return {"transform": transform, "height": height, "width": width, "nodata": gap.item()}
 
-    with rasterio.open("", "w+", "MEM", count=1, dtype=image.dtype, **profile(place, *image.shape)) as scene:
-        scene.write(image, 1)
-        with vrt.WarpedVRT(
-            scene,
-            resampling=rasterio.enums.Resampling[sheet.mosaic.method],
-            tolerance=_WARP_ERROR_PIXELS,
-            # GDAL would estimate these for each block, and the blocks would show in the result.
-            YSCALE=sheet.mosaic.scales[0],
-            XSCALE=sheet.mosaic.scales[1],
-            **profile(target, target.y.length, target.x.length),
-        ) as warped:
+    warping = {
+        "src_crs": grid.crs,  # A GeoTIFF cannot hold every CRS.
+        "crs": target.crs,
+        "resampling": rasterio.enums.Resampling[sheet.mosaic.method],
+        "tolerance": _WARP_ERROR_PIXELS,
+        # GDAL would estimate these for each block, and the blocks would show in the result.
+        "YSCALE": sheet.mosaic.scales[0],
+        "XSCALE": sheet.mosaic.scales[1],
+        **profile(target, target.y.length, target.x.length),
+    }
+    with rasterio.MemoryFile() as file:  # rasterio warps only a dataset that is open for reading.
+        with file.open(driver="GTiff", count=1, dtype=image.dtype, **profile(place, *image.shape)) as scene:
+            scene.write(image, 1)
+        with file.open() as scene, vrt.WarpedVRT(scene, **warping) as warped:
             return np.asarray(warped.read(1))
 
 
