@@ -40,7 +40,7 @@ PLACES = {  # The month, the corner, the pixel's size and the layout.
 def scenes(tmp_path, monkeypatch):
     """TIFFs whose places are given here, as GDAL would give them."""
 
-    def layers(paths, may_be_tiles):
+    def layers(paths, date_format, may_be_tiles):
         for path in paths:
             month, left, top, pixel, _ = PLACES[path.shown.stem]
             axes = {"y": top - pixel * (np.arange(50) + 0.5), "x": left + pixel * (np.arange(70) + 0.5)}
