@@ -92,6 +92,8 @@ def spelling_of(texts: Iterable[str], date_format: str | None = None) -> Spellin
         for name in with_years
         if _DAY_FIRST_WITH_A_CLOCK.search(name) or not Spelling(_DAYS).take(name)[0]
     ]
+    if not unread:
+        return Spelling(usual)
     formats, dated = _formats_that_fit(unread, _OTHER_DAYS)
     if len(formats) == 1 and 2 * len(unread) > len(with_years) and _surely_dates(formats[0], unread):
         return Spelling((_pattern(formats[0], is_a_guess=True), *_DAYS))
