@@ -167,15 +167,23 @@ class ByKey(Reduction):
 
     def merge_all(self, partials: Sequence[Partial]) -> Partial:
         """What merging them one after another gives, but each touches only its keys. Needs `merges_in_place`."""
-        keys = _distinct(np.concatenate([partial[0] for partial in partials]))
+        keys = _distinct(np.concatenate([partial[0][:] for partial in partials]))
         merged = self._identities(partials, len(keys))
         seen = np.zeros(len(keys), bool)
-        for partial in partials:
-            places, values = np.searchsorted(keys, partial[0]), partial[1:]
-            if seen[places].any():
-                values = self._merge_values(tuple(array[places] for array in merged), values)
+
+        def put(places: NDArray[Any], values: Partial) -> None:
             for array, new in zip(merged, values, strict=True):
                 array[places] = new
+
+        for partial in partials:
+            own_keys, *values = (array[:] for array in partial)  # One that lies on disk is read only now.
+            places = np.searchsorted(keys, own_keys)
+            is_seen = seen[places]
+            if is_seen.any():
+                so_far = tuple(array[places[is_seen]] for array in merged)
+                put(places[is_seen], self._merge_values(so_far, tuple(array[is_seen] for array in values)))
+                places, values = places[~is_seen], [array[~is_seen] for array in values]
+            put(places, tuple(values))
             seen[places] = True
         return keys, *merged
 

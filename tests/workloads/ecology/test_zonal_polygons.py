@@ -1,6 +1,4 @@
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +12,7 @@ from headrace.errors import InputError
 from headrace.formats.places.map_grid import MapAxis, MapGrid
 from headrace.formats.places.polygons import Zones, rings_on
 from headrace.workloads.ecology.places import outlines
+from support import reference_data
 from support.places import LEFT, STEP, TOP, UTM, on_globe, on_utm, write_features
 from support.quick_runs import quick_runs  # noqa: F401
 from support.rasters import close, noise, write_raster
@@ -22,8 +21,6 @@ shapely, pyproj = pytest.importorskip("shapely"), pytest.importorskip("pyproj")
 pytest.importorskip("pyogrio")
 
 STATISTICS = ["count", "sum", "mean", "std", "min", "max"]
-DATA = Path(os.environ.get("HEADRACE_TEST_DATA", "absent"))
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs HEADRACE_TEST_DATA")
 SQUARE = shapely.box(LEFT + 10, TOP - 30, LEFT + 30, TOP - 10)
 BOW_TIE = shapely.Polygon([(LEFT, TOP), (LEFT + 20, TOP - 20), (LEFT + 20, TOP), (LEFT, TOP - 20)])
 
@@ -270,9 +267,8 @@ def test_a_run_verifies_and_notices_a_change_in_a_shapefiles_columns(small, tmp_
     assert (updated["zone"].to_pylist(), updated["count"].to_pylist()) == (["y"], [1])
 
 
-@needs_data
 def test_luxembourgs_cantons_have_exactextracts_elevations(table):
-    folder = DATA / "rasters/polygons"
+    folder = reference_data("rasters/polygons")
     expected = pd.read_csv(folder / "lux_elev.csv").sort_values("NAME_2")
     found = table(folder / "elev.tif", folder / "lux.shp", zone_id="NAME_2")
     assert found.zone.tolist() == expected.NAME_2.tolist()
@@ -281,9 +277,8 @@ def test_luxembourgs_cantons_have_exactextracts_elevations(table):
     close(by_area[["count", "sum", "mean"]], expected[["count", "sum", "area_mean"]], 1e-7)
 
 
-@needs_data
 def test_the_global_mean_temperature_is_nine_kelvin_higher_by_area(table, tmp_path):
-    (file,) = DATA.glob("climate/tas_Amon_CanESM2*")
+    (file,) = reference_data("climate").glob("tas_Amon_CanESM2*")
     world = write_features(tmp_path / "world.gpkg", [shapely.box(-180, -90, 180, 90)], "EPSG:4326")
     plain, by_area = (table(file, world, weights=weights) for weights in ("none", "area"))
     assert (round(plain["mean"].mean(), 2), round(by_area["mean"].mean(), 2)) == (279.03, 288.13)
@@ -291,12 +286,12 @@ def test_the_global_mean_temperature_is_nine_kelvin_higher_by_area(table, tmp_pa
     assert "-p weights=area" in plain.attrs["warnings"]
 
 
-@needs_data
 def test_new_yorks_districts_are_smaller_than_a_pixel_and_keep_their_areas(table):
     import pyogrio.raw
     import rasterio
 
-    scene, zones = min(DATA.glob("rasters/landsat_2018/**/*B5*")), DATA / "rasters/polygons/nycd.gpkg"
+    scene = min(reference_data("rasters/landsat_2018").rglob("*B5*"))
+    zones = reference_data("rasters/polygons/nycd.gpkg")
     meta, _, shapes, _ = pyogrio.raw.read(zones)
     with rasterio.open(scene) as file:
         shapes, pixel_area = (

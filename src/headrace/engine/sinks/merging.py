@@ -63,6 +63,8 @@ class Merger:
         self._key, self._reduction, self._folder, self._held_bytes = key, reduction, folder, held_bytes
         self._what = f"Merging {key[1]!r} of {key[0]}"
         self._in_blocks = merges_in_blocks(reduction)
+        self._room_bytes = held_bytes // _BLOCKS_PER_HELD
+        """The most that is merged as one block."""
         self._partials: list[SavedPartial] = []
         """What is merged so far, then the partials that wait."""
         self._waiting_bytes = self._memory_bytes = 0
@@ -82,10 +84,18 @@ class Merger:
         self._partials.append(partial)
         self._memory_bytes += memory_bytes(partial)
         self._waiting_bytes += _size_bytes(partial) + _OBJECT_BYTES
-        if self._waiting_bytes > _WAITING_PER_MERGED * (_size_bytes(self._partials[0]) + _OBJECT_BYTES):
+        if self._has_waited_enough():
             merged = self._merged("rows", self._held_bytes)
             self._partials, self._file = [merged], None
             self._waiting_bytes, self._memory_bytes = 0, memory_bytes(merged)
+
+    def _has_waited_enough(self) -> bool:
+        """Keys that lie on disk take no memory, so they wait for as long as they can be merged in one block."""
+        merged_bytes = _size_bytes(self._partials[0]) + _OBJECT_BYTES
+        is_on_disk = self._memory_bytes + len(self._partials) * _OBJECT_BYTES < merged_bytes
+        if isinstance(self._reduction, ByKey) and is_on_disk and self._waiting_bytes < self._room_bytes // 2:
+            return False
+        return self._waiting_bytes > _WAITING_PER_MERGED * merged_bytes
 
     def for_marker(self) -> SavedPartial:
         """All partials, merged. Sorted scores and row numbers compress well, and every part has k of them."""
@@ -93,7 +103,7 @@ class Merger:
             return self._partials[0]
         if isinstance(self._reduction, TopK):
             return self._merged("compressed", _COMPRESSED_FROM_BYTES)
-        return self._merged("rows", self._held_bytes) if self._waiting_bytes else self._partials[0]
+        return self._merged("rows", self._held_bytes) if len(self._partials) > 1 else self._partials[0]
 
     def for_finish(self) -> SavedPartial:
         """All partials, merged. Those of `ByKey` are quick to read along either axis."""
@@ -103,9 +113,11 @@ class Merger:
 
     def _merged(self, encoding: Encoding, most_memory_bytes: int) -> SavedPartial:
         """The result is in memory, or on disk in this encoding if it takes more than `most_memory_bytes`."""
-        block_bytes = min(self._held_bytes // _BLOCKS_PER_HELD, _LARGEST_BLOCK_BYTES)
+        block_bytes = min(self._room_bytes, _LARGEST_BLOCK_BYTES)
         with users_code(self._what):
             if isinstance(self._reduction, ByKey):
+                if sum(map(_size_bytes, self._partials)) <= self._room_bytes:
+                    return self._reduction.merge_all(self._partials)
                 blocks = _blocks_of_keys(self._reduction, self._partials, block_bytes)
             else:
                 assert isinstance(self._reduction, TopK)
@@ -160,9 +172,6 @@ def _blocks_of_queries(top: TopK, partials: Sequence[SavedPartial], block_bytes:
 
 def _blocks_of_keys(by_key: ByKey, partials: Sequence[SavedPartial], block_bytes: int) -> Iterator[Partial]:
     size_bytes = sum(map(_size_bytes, partials))
-    if size_bytes <= block_bytes:
-        yield by_key.merge_all([loaded(partial) for partial in partials])
-        return
     # An empty partial of the common types gives them to every block, whichever partials reach into it.
     empty = by_key.merge_all([_rows(partial, 0, 0) for partial in partials])
     entries = sum(len(partial[0]) for partial in partials)

@@ -48,9 +48,10 @@ def read_zones(
     shapely = require("shapely", "geo")
     features = read_features(path, layer, "Polygon", warn, [] if zone_id is None else [zone_id])
     shapes = features.shapes
-    if shapes is None or not shapely.get_num_coordinates(shapes).any():
+    vertex_count = shapely.get_num_coordinates(shapes).sum()
+    if shapes is None or not vertex_count:
         raise InputError(f"{path} holds no polygons. Check the file, and the layer.")
-    if shapely.get_num_coordinates(shapes).sum() > MOST_VERTICES:
+    if vertex_count > MOST_VERTICES:
         raise InputError(f"{path} has over {MOST_VERTICES:,} vertices, the limit. Split it, or simplify it.")
     ids = (
         np.arange(len(shapes)) if zone_id is None else _checked_ids(path, zone_id, features.columns[zone_id])
