@@ -17,6 +17,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from datetime import date, timedelta
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def write_scenes(folder, dates, side):
         "predictor": 2,
         "zlevel": 1,
     }
-    paths = [folder / f"red_{np.datetime64('2020-01-01') + day}.tif" for day in range(dates)]
+    paths = [folder / f"red_{date(2020, 1, 1) + timedelta(day)}.tif" for day in range(dates)]
     for number, path in enumerate(paths):
         if number >= 2:
             os.link(paths[number % 2], path)

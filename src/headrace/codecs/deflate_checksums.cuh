@@ -16,8 +16,21 @@ extern "C" __global__ void check_adler32(const byte** sources, const long long* 
     if (threadIdx.x == 0) sums[0] = 1, sums[1] = size % PRIME;
     __syncthreads();
     unsigned long long plain = 0, weighted = 0;
+    const unsigned in_groups = (size_t)data % 16 ? 0 : size / 16 * 16;  // Loads of 16 bytes must be aligned.
+#pragma unroll 4
+    for (unsigned at = 16 * threadIdx.x; at < in_groups; at += 16 * blockDim.x) {
+        const uint4 loaded = *(const uint4*)(data + at);
+        const unsigned words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+        unsigned sum = 0, by_place = 0;
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            const unsigned value = words[i / 4] >> i % 4 * 8 & 255;
+            sum += value, by_place += i * value;
+        }
+        plain += sum, weighted += (unsigned long long)(size - at) * sum - by_place;
+    }
 #pragma unroll 8
-    for (unsigned i = threadIdx.x; i < size; i += blockDim.x)
+    for (unsigned i = in_groups + threadIdx.x; i < size; i += blockDim.x)
         plain += data[i], weighted += (unsigned long long)(size - i) * data[i];
     atomicAdd(sums, plain % PRIME), atomicAdd(sums + 1, weighted % PRIME);
     __syncthreads();

@@ -1,5 +1,6 @@
 """A file of polygons as zones: checked, joined by their ids, and brought into a map's CRS."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -149,11 +150,11 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
     shapely = require("shapely", "geo")
     _check_crs(zones, grid, warn)
     is_projected_anew = zones.crs is not None and not zones.crs.equals(grid.crs, ignore_axis_order=True)
-    parts, zone_of_part = shapely.get_parts(zones.shapes, return_index=True)
+    parts, zone_of_part = _taken_apart(zones.shapes, shapely.get_parts)
     if is_projected_anew and not has_degrees(grid.crs):
         parts, origins = _near(parts, zones.crs, grid)
         zone_of_part = zone_of_part[origins]
-    rings, part_of_ring = shapely.get_rings(parts, return_index=True)
+    rings, part_of_ring = _taken_apart(parts, shapely.get_rings)
     vertices, ring_of_vertex = shapely.get_coordinates(rings, return_index=True)
     x, y = transform(zones.crs, grid.crs, *vertices.T) if is_projected_anew else vertices.T
     zone_of_ring = zone_of_part[part_of_ring]
@@ -169,6 +170,15 @@ def rings_on(zones: Zones, grid: MapGrid, warn: Warn) -> Rings:
         )
     is_hole = np.diff(part_of_ring, prepend=-1) == 0
     return Rings(x, y, ring_of_vertex, zone_of_ring, is_hole)
+
+
+def _taken_apart(shapes: NDArray[Any], take: Callable[..., Any]) -> Any:
+    """The parts or rings that `take` gives, and the shape of each. It copies them, so single rings stay as they are."""
+    shapely = require("shapely", "geo")
+    is_one_ring = (shapely.get_type_id(shapes) == _POLYGON) & (shapely.get_num_interior_rings(shapes) == 0)
+    if is_one_ring.all() and not shapely.is_empty(shapes).any():
+        return shapes, np.arange(len(shapes))
+    return take(shapes, return_index=True)
 
 
 def _check_crs(zones: Zones, grid: MapGrid, warn: Warn) -> None:
