@@ -52,7 +52,10 @@ _OTHER_DAYS, _OTHER_MONTHS = (
     for orders in (_DAY_ORDERS, "%Y %m|%m %Y|%b %Y|%Y %b")
 )
 """The formats that a warning may offer."""
-_SURE_DAYS = ("%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%m.%d.%Y", "%d-%b-%Y", "%d%b%Y")
+_OTHER_DAYS.append("%b %d, %Y")
+_SIX_DIGITS = ("%Y%m", "%y%m%d", "%d%m%y")
+"""200501 is January 2005, but may as well be 1 May 2020 or 20 May 2001."""
+_SURE_DAYS = ("%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%m.%d.%Y", "%d-%b-%Y", "%d%b%Y", "%b %d, %Y")
 """Those that are read unasked. In the others, a number may as well count tiles, plots or ten-day periods."""
 _DAY_FIRST_WITH_A_CLOCK = re.compile(rf"(?<![^\W_])\d\d([-_.])\d\d\1{_YEAR}\1\d\d")
 """The end of 15-06-2020-10-30 looks like 30 October."""
@@ -94,6 +97,8 @@ def spelling_of(texts: Iterable[str], date_format: str | None = None) -> Spellin
     ]
     if not unread:
         return Spelling(usual)
+    if usual == _MONTHS and (warning := _six_digits_warning(names)):
+        return Spelling(usual, warning)
     formats, dated = _formats_that_fit(unread, _OTHER_DAYS)
     if len(formats) == 1 and 2 * len(unread) > len(with_years) and _surely_dates(formats[0], unread):
         return Spelling((_pattern(formats[0], is_a_guess=True), *_DAYS))
@@ -145,6 +150,21 @@ def _formats_that_fit(names: Sequence[str], candidates: Sequence[str]) -> tuple[
     return whole or list(readings), dated
 
 
+def _six_digits_warning(names: Sequence[str]) -> str:
+    """Of months without a mark, if all of them could be days with a year of two digits."""
+    months = [name for name in names if _pattern(_SIX_DIGITS[0], is_a_guess=True).search(name)]
+    formats = [
+        each for each in _SIX_DIGITS[1:] if all(Spelling((_pattern(each),)).take(name)[0] for name in months)
+    ]
+    if not months or not formats:
+        return ""
+    options = " or ".join(f"-s 'date_format={each}'" for each in formats)
+    return (
+        f"Names such as {months[0]!r} are read as a year and a month. If they are days, give {options} "
+        f"(--date-format for an import). The format {_SIX_DIGITS[0]} ends this warning."
+    )
+
+
 def _surely_dates(date_format: str, names: Sequence[str]) -> bool:
     """Whether each name has such a date, with its leading zeros, and no other year."""
     if date_format not in _SURE_DAYS:
@@ -154,7 +174,7 @@ def _surely_dates(date_format: str, names: Sequence[str]) -> bool:
         match = pattern.search(name)
         if not (match and _when(match)) or date_in(pattern.sub("_", name)):
             return False
-        if date_format != "%d%b%Y" and min(len(match["day"]), len(match["month"])) < 2:
+        if date_format not in ("%d%b%Y", "%b %d, %Y") and min(len(match["day"]), len(match["month"])) < 2:
             return False
     return True
 

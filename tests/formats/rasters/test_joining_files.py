@@ -211,6 +211,8 @@ def test_sensors_on_unlike_scales_are_refused(refusal, tmp_path):
     ("first", "second", "warning"),
     [
         ("LC08_L2SP_019006_20210907_", "LC09_L2SP_019006_20220907_", ""),
+        ("LC08_L2SP_019006_20210907_SR_", "LC09_L2SP_019006_20220907_SR_", "-s offset=-0.2"),
+        ("S2A_MSIL2A_20220807T100031_N0400_", "S2B_MSIL2A_20220907T100031_N0400_", "-s offset=-0.1"),
         ("LC08_L1TP_019006_20210907_", "LC08_L2SP_019006_20220907_", "Level-1 and Level-2"),
         (
             "S2A_MSIL2A_20210907T100031_N0301_R122/T33TVM_20210907T100031_",

@@ -31,14 +31,14 @@ def offered(warning):
 
 
 def write(path, value, west=15):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     grid = rasterio.Affine(0.1, 0, west, 0, -0.1, 45)
     with rasterio.open(path, "w", "GTiff", 3, 2, 1, "EPSG:4326", grid, "float32") as file:
         file.write(np.full((1, 2, 3), value, np.float32))
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%-d%b%Y", "%d-%^B-%Y", "%d-%m-%YT%H%M"]
+    "spelling", ["%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%-d%b%Y", "%d-%^B-%Y", "%d-%m-%YT%H%M", "%B %-d, %Y"]
 )
 def test_days_that_can_mean_one_thing_are_read(spelling):
     found = places([*(f"ndvi_{day:{spelling}}" for day in DAYS), "dem", "ndvi_2022-01-02"])
@@ -132,6 +132,10 @@ def test_days_are_right_or_a_warning_offers_the_format_that_makes_them_so(spelli
         ("bio1_1981-2010 bio2_1981-2010", []),
         ("a_15-06-2020-10-30 a_16-07-2020-11-15", ["%Y-%m-%d", "%d-%m-%Y"]),
         ("a_June15_2019 a_July3_2020", ["%b%d_%Y"]),
+        ("a_200501 a_200601 a_210301", ["%y%m%d", "%d%m%y"]),
+        ("a_200501 a_200515", ["%y%m%d", "%d%m%y"]),
+        ("a_201212 a_201301", []),
+        ("a_2005-01 a_2006-01", []),
         ("a_2020010100 a_2020010106", ["%Y%m%d%H"]),
     ],
 )
@@ -231,3 +235,13 @@ def test_a_format_that_does_not_fit_is_refused(tmp_path, date_format, message):
         write(tmp_path / f"files/ndvi_{day:%d_%m_%Y}.tif", 1)
     with pytest.raises(InputError, match=message):
         headrace.run("stats", tmp_path / "files", tmp_path / "out", source={"date_format": date_format})
+
+
+@pytest.mark.parametrize(("name", "date_format"), [("%Y/%m/%d/ndvi", "%Y/%m/%d"), ("ndvi_%d%b%y", "%d%b%y")])
+def test_dates_that_are_not_found_get_an_error_whose_option_reads_them(tmp_path, name, date_format):
+    for day in DAYS:
+        write(tmp_path / f"scenes/{day:{name}}.tif", (day - DAYS[0]).days / 365.25)
+    with pytest.raises(InputError, match="date_format"):
+        headrace.run("trend", tmp_path / "scenes", tmp_path / "out")
+    result = headrace.run("trend", tmp_path / "scenes", tmp_path / "out", source={"date_format": date_format})
+    np.testing.assert_allclose(result.dataset()["slope"], 1, rtol=1e-5)

@@ -105,7 +105,8 @@ def test_units_that_cannot_be_converted_are_refused_until_they_are_stated(refusa
 
 
 def test_doubtful_precipitation_is_pointed_out(run, write):
-    for dataset, cause in [(climate(PREC / 2.6e6), "has no units"), (in_units(climate(), prec="m"), "ERA5")]:
+    in_metres = in_units(climate(PREC / 1000), prec="m")
+    for dataset, cause in [(climate(PREC / 2.6e6), "has no units"), (in_metres, "ERA5")]:
         (warning,) = run("bioclim", write(dataset))[1].card["warnings"]
         assert cause in warning
 

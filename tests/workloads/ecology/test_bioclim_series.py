@@ -93,6 +93,8 @@ def test_kelvin_that_is_taken_for_celsius_is_pointed_out(count, run, write):
     store = write(data.rename(pr="pre"))
     (warning,) = run("bioclim", store, temperature_units="degC")[1].card["warnings"]
     assert "'tasmin' has temperatures such as 27" in warning
+    (warning,) = run("bioclim", store, prec_units="kg m-2 s-1")[1].card["warnings"]
+    assert "'pre' has amounts such as" in warning
 
 
 @pytest.mark.parametrize("count", [12, 24])

@@ -99,10 +99,26 @@ def test_a_mask_in_a_job_file_counts_from_that_file(tmp_path):
     ("module", "macros"),
     [
         (masks, {"MASK": "float", "VALUE": "double", "DROP_BITS": "16ull", "KEPT": 2}),
-        (composite, {"MASK": "short", "DROP_BITS": "16ull", "PERCENTILES": 0, "WANTED": 1}),
+        (composite, {"MASK": "short", "UNKNOWN": 1, "DROP_BITS": "16ull", "PERCENTILES": 0, "WANTED": 1}),
         (composite, {"VALUE": "double", "STAGED": 0, "PERCENTILES": 2}),
         (trend, {"MASK": "unsigned long long", "DROP_BITS": f"{2**63}ull"}),
     ],
 )
 def test_the_kernels_compile_under_each_kind_of_mask(module, macros):
     assert "error" not in compile_cuda(module.CUDA, **macros)
+
+
+@pytest.mark.parametrize("nodata", [None, 1, 0])
+@pytest.mark.parametrize(
+    ("workload", "params"),
+    [("composite", {"statistics": "sum"}), ("calc", {"formula": "ndvi", "output": "sum"})],
+)
+def test_a_date_without_its_quality_file_does_not_count_as_clear(tmp_path, device, workload, params, nodata):
+    for day in ("20200601", "20200617"):
+        write_raster(tmp_path / f"scenes/{day}_ndvi.tif", np.float32([[1, 1]]))
+    write_raster(tmp_path / "scenes/20200601_QA_PIXEL.tif", np.uint16([[64, 72]]), nodata=nodata)
+    params = {"mask": "QA_PIXEL", "drop_bits": 3, **params}
+    result = headrace.run(workload, tmp_path / "scenes", tmp_path / "out", params=params, device=device)
+    total = np.nansum(result.dataset()["sum"])
+    is_warned = any("its clouds count too" in warning for warning in result.card["warnings"])
+    assert (total, is_warned) == ((3, True) if nodata == 0 else (1, False))

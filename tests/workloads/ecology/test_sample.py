@@ -202,3 +202,14 @@ def test_a_box_and_dates_move_no_value_of_sample_or_zonal(write, tmp_path):
     close(result.table("sample")["v"], [*values[1:4, 13, 12], *values[1:4, 7, 7], *[np.nan] * 3])
     close(result.table("zonal")["mean"], values[1:4, 9:12, 8:10].mean(axis=(1, 2)))
     assert headrace.verify(tmp_path / "out").ok
+
+
+def test_plots_that_differ_only_as_text_stay_apart(tmp_path):
+    points = points_in(tmp_path / "a.csv", "plot,height,lon,lat\n1.1,2.50,6.5,49\n1.10,3.25,6.50,48\n")
+    assert points.columns["plot"].tolist() == ["1.1", "1.10"]
+    assert (points.columns["height"].tolist(), points.x.tolist()) == ([2.5, 3.25], [6.5, 6.5])
+
+
+def test_a_title_that_holds_the_separator_is_named_as_the_cause(tmp_path):
+    with pytest.raises(InputError, match="'Maples,2024': if that is a title, delete it"):
+        points_in(tmp_path / "a.csv", "Maples, 2024\n\n" + CLEAN)

@@ -29,6 +29,7 @@ _PREAMBLE = re.compile(r'(?:[ \t,;]*[\r\n]+|# [^\r\n]*[\r\n]+)*(?:"?sep=(.)"?[\r
 _WHOLE = r"^(0|-?[1-9]\d{0,17})$"
 _DECIMAL = r"^[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+|\d(\.\d+)?[eE][+-]\d+)$"
 """Codes such as 007, 1E5 and those of many digits are not numbers."""
+_NUMBERING = r"^\d{1,4}\.\d{1,3}$"
 _QUOTED = r'^"([^"]|"")*"$'
 
 
@@ -114,8 +115,9 @@ def _cells(path: Path, content: bytes, delimiter: str, titles: list[str]) -> lis
     cells = _parsed(content, delimiter, len(titles), quoted=True)
     if isinstance(cells, str):
         raise InputError(
-            f"{path} {cells}. Give each row a cell for each name in the first, put text that holds {delimiter!r} in "
-            "quotes, and close every quote. R's write.table needs row.names = FALSE."
+            f"{path} {cells}. Its first row is {delimiter.join(titles)[:80]!r}: if that is a title, delete it. "
+            f"Otherwise give each row a cell for each name, put text that holds {delimiter!r} in quotes, and close "
+            "every quote. R's write.table needs row.names = FALSE."
         )
     if content.count(b'"') % 2 and any(pc.any(pc.match_substring(each, "\n")).as_py() for each in cells):
         raise InputError(f"{path} has a quote that is never closed, which hides the rows after it. Close it.")
@@ -160,6 +162,13 @@ def _typed(cells: Any, *, has_decimal_commas: bool) -> NDArray[Any]:
     given = pc.replace_substring(given, ",", ".") if has_decimal_commas else given
     if not given.null_count and pc.all(pc.match_substring_regex(given, _WHOLE)).as_py():
         return np.asarray(given.cast(pa.int64()))
-    if pc.all(pc.match_substring_regex(given, _DECIMAL)).as_py():
+    if pc.all(pc.match_substring_regex(given, _DECIMAL)).as_py() and not _is_numbering(given):
         return np.asarray(given.cast(pa.float64()))
     return np.asarray(cells, object)
+
+
+def _is_numbering(cells: Any) -> bool:
+    """Whether they count as plots do, where 1.10 comes after 1.9. As numbers, 1.1 and 1.10 would be one plot."""
+    if not pc.all(pc.match_substring_regex(cells, _NUMBERING)).as_py():
+        return False
+    return len(pc.unique(cells)) > len(pc.unique(cells.cast(pa.float64())))

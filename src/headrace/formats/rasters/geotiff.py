@@ -50,9 +50,10 @@ def geotiff_layers(paths: Sequence[RasterPath], may_be_tiles: bool, date_format:
     by_tags: dict[bytes, list[Layer]] = {}
     with _gdal_settings():
         found = [layer for path in paths for layer in _describe(path, by_tags)]
-    clues = [
-        Clues(layer.name, layer.file.path.shown.stem, layer.file.path.shown.parent.name) for layer in found
-    ]
+    clues, depth = [], 1 + (date_format or "").count("/")  # A date may span folders, as 2020/06/01 does.
+    for layer in found:
+        shown = layer.file.path.shown
+        clues.append(Clues(layer.name, shown.stem, "/".join(shown.parent.parts[-depth:])))
 
     def are_tiles(numbers: Sequence[int]) -> bool:
         return _lie_side_by_side([found[number].file for number in numbers])

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from headrace.errors import InputError
 from headrace.formats.rasters.layers import Layer, RasterFile, files_of
 from headrace.formats.rasters.names import band_code, holds_classes
@@ -45,6 +47,7 @@ _SENSORS = (
     Sensor("Sentinel-2", r"S2[A-D]_|T\d\d[A-Z]{3}_", "Sentinel-2", _MSI),
 )
 _LANDSAT_LEVEL = re.compile(r"L[COTEM]0\d_L([12])[A-Z]{2}_")
+_LANDSAT_REFLECTANCE = re.compile(r"L[COTEM]0\d_L2S[PR]_\w+_SR_B\d")
 _SENTINEL_BASELINE = re.compile(r"S2[A-D]_MSIL\w\w_\d{8}T\d{6}_N(\d{4})_")
 _FIRST_BASELINE_WITH_OFFSET = 400
 
@@ -120,13 +123,25 @@ def product_warnings(name: str, layers: Sequence[Layer]) -> list[str]:
     if len({(layer.packing.scale, layer.packing.offset) for layer in layers}) > 1 or holds_classes(name):
         return warnings
     paths = " ".join(str(file.path) for file in files_of(layers))
+    is_as_stored = not layers[0].packing.rescales and layers[0].dtype == np.uint16
     if len(set(_LANDSAT_LEVEL.findall(paths))) > 1:
         warnings.append(
             f"{name!r} joins Landsat scenes of Level-1 and Level-2, which are on different scales. "
             "Read one level only."
         )
-    baselines = map(int, _SENTINEL_BASELINE.findall(paths))
-    if band_code(name) and len({baseline >= _FIRST_BASELINE_WITH_OFFSET for baseline in baselines}) > 1:
+    elif is_as_stored and _LANDSAT_REFLECTANCE.search(layers[0].file.path.name):
+        warnings.append(
+            "Landsat's Level-2 numbers are read as stored, and an index such as NDVI is wrong for them. "
+            "For reflectance, give -s scale=0.0000275 -s offset=-0.2."
+        )
+    baselines = map(int, _SENTINEL_BASELINE.findall(paths)) if band_code(name) else ()
+    have_offset = {baseline >= _FIRST_BASELINE_WITH_OFFSET for baseline in baselines}
+    if is_as_stored and have_offset == {True}:
+        warnings.append(
+            "Sentinel-2's numbers are read as stored, and since baseline 04.00 they hold an offset of 1000, which "
+            "changes an index such as NDVI. Unless it is taken off, give -s scale=0.0001 -s offset=-0.1."
+        )
+    elif len(have_offset) > 1:
         warnings.append(
             f"{name!r} joins Sentinel-2 scenes from before and after processing baseline 04.00, which adds "
             "1000 to each value. Read the two periods separately."

@@ -27,6 +27,8 @@ SMALLEST_TOTAL_MILLIMETRES = 0.1
 """Precipitation without units that stays below this everywhere is hardly in mm a month."""
 MOST_CELSIUS = 100
 """A temperature further from 0 is in another unit, lacks its scale, or marks a gap."""
+MOST_MILLIMETRES = 10_000
+"""The wettest month on record had 9,300 mm."""
 TIE = 1e-13
 """Quarters this close, relative to the largest month, differ only by the order in which they were added."""
 
@@ -170,15 +172,20 @@ class Bioclim(Workload):
                 "BIO15 is wrong unless they are totals in mm. State the units, as with -p prec_units='kg m-2 s-1'."
             )
         seen = {}
-        for role in () if warnings else ("tmin", "tmax"):
+        for role in () if warnings else ("tmin", "tmax", "prec"):
             wanted, context = plan.inputs[role], plan.context
             values = _some_values(source, wanted)
-            celsius = context.scalings[role].apply(values) if isinstance(context, LongSeries) else values
-            seen[role], odd = celsius, celsius[np.abs(celsius) > MOST_CELSIUS]
-            if 10 * len(odd) > len(celsius):
+            seen[role] = context.scalings[role].apply(values) if isinstance(context, LongSeries) else values
+            what, most, unit, option = (
+                ("amounts", MOST_MILLIMETRES, "mm", "prec_units=mm/day")
+                if role == "prec"
+                else ("temperatures", MOST_CELSIUS, "°C", "temperature_units=K")
+            )
+            odd = seen[role][np.abs(seen[role]) > most]
+            if 10 * len(odd) > len(values):
                 warnings.append(
-                    f"{wanted.variable.name!r} has temperatures such as {np.median(odd):.4g} °C, so the results are "
-                    "wrong. Check its units, scale and missing value, or state them, as with -p temperature_units=K."
+                    f"{wanted.variable.name!r} has {what} such as {np.median(odd):.4g} {unit}, so the results are "
+                    f"wrong. Check its units, scale and missing value, or state them, as with -p {option}."
                 )
                 break
         tmin, tmax = plan.inputs["tmin"], plan.inputs["tmax"]

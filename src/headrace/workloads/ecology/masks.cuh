@@ -6,6 +6,9 @@
 #ifndef KEPT
 #define KEPT 0  // how many values `keep` lists; 0 where every value is kept
 #endif
+#ifndef UNKNOWN
+#define UNKNOWN 0  // where KEPT is 0: how many missing values `keep` lists instead, which are dropped
+#endif
 #ifndef DROP_BITS
 #define DROP_BITS 0ull
 #endif
@@ -22,5 +25,7 @@ __device__ inline bool is_kept(MASK flags, const MASK* keep) {
     bool kept = KEPT == 0;
 #pragma unroll
     for (int i = 0; i < KEPT; ++i) kept |= flags == __ldg(keep + i);
+#pragma unroll
+    for (int i = 0; i < UNKNOWN; ++i) kept &= flags != __ldg(keep + i);
     return kept && (DROP_BITS == 0 || is_clear(flags));
 }

@@ -31,7 +31,7 @@ Bits = Annotated[tuple[Annotated[int, Field(ge=0, le=63)], ...], BeforeValidator
 
 @dataclass(frozen=True)
 class Mask:
-    """How to apply a batch's input `mask` and its constant `keep`. It belongs in the plan's context."""
+    """How to apply a batch's input `mask` and its constant `keep` or `unknown`. It belongs in the plan's context."""
 
     lacks: tuple[int, ...]
     """The axes of the values along which the mask is repeated."""
@@ -61,6 +61,7 @@ class Mask:
         tests = (
             [reduce(np.logical_or, (flags == v for v in constants["keep"]))] if "keep" in constants else []
         )
+        tests += [flags != value for value in constants.get("unknown", ())]
         if self.dropped_bits:
             if flags.dtype.kind == "f":
                 tests.append(np.abs(flags) < 2.0**63)
@@ -72,14 +73,15 @@ class Mask:
     def kernel_input(
         self, batch: Batch, shape: tuple[int, ...]
     ) -> tuple[tuple[Array, Array], dict[str, Any]]:
-        """The arguments `mask` and `keep`, and the macros of masks.cuh."""
-        mask, keep = self.spread(batch, shape), batch.constants.get("keep")
+        """The mask and the values that are listed for it, and the macros of masks.cuh."""
+        mask, constants = self.spread(batch, shape), batch.constants
         macros = {
             "MASK": c_type(mask.dtype),
-            "KEPT": 0 if keep is None else len(keep),
+            "KEPT": len(constants.get("keep", ())),
+            "UNKNOWN": len(constants.get("unknown", ())),
             "DROP_BITS": f"{self.dropped_bits}ull",
         }
-        return (mask, mask if keep is None else keep), macros
+        return (mask, constants.get("keep", constants.get("unknown", mask))), macros
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class MaskedWorkload(Workload):
     """A variable that says which values count, such as a cloud mask. It may lack some dimensions, and may lie in
     another store or file, as `other.zarr/cloud` or `land.tif`."""
     keep: Keep | None = (0,)
-    """The mask values under which a value is kept. With `drop_bits`, by default all of them."""
+    """The mask values under which a value is kept. With `drop_bits`, by default all but its missing value."""
     drop_bits: Bits = ()
     """A value is dropped where any of these bits of the mask is set. The lowest bit is 0."""
 
@@ -146,7 +148,11 @@ class MaskedWorkload(Workload):
             "constant" if values.boundary == "nan" else values.boundary,
         )
         lacks = tuple(axis for axis, dim in enumerate(dims) if dim not in mask.dims)
-        constants = {"keep": _keep(source, self.keep, mask, decoded)} if self.keep else {}
+        constants = {}
+        if self.keep:
+            constants["keep"] = _keep(source, self.keep, mask, decoded)
+        elif decoded is None and len(unknown := _unknown(source, mask)):
+            constants["unknown"] = unknown
         return Masking({"mask": wanted}, constants, Mask(lacks, self._dropped_bits()))
 
     def _dropped_bits(self) -> int:
@@ -209,6 +215,17 @@ def _keep(source: Source, keep: Keep, mask: Variable, decoded: np.dtype[Any] | N
     if decoded is None and (marked := set(keep) & set(mask.packing.missing)):
         source.warn(f"{mask.name!r} declares {sorted(marked)} as missing, but keep lists it, so it is kept.")
     return np.array(keep, dtype)
+
+
+def _unknown(source: Source, mask: Variable) -> NDArray[Any]:
+    """The missing values of a mask of bits, which also fill a date that has no file. They say nothing of a pixel."""
+    if 0 in mask.packing.missing:
+        source.warn(
+            f"{mask.name!r} declares 0 as missing, but 0 has no bit set, so it is kept. If a date or a place has "
+            "no mask, its clouds count too."
+        )
+    dtype, view = mask.dtype.newbyteorder("="), mask.packing.view
+    return np.array([value for value in mask.packing.missing if value], view or dtype).view(dtype)
 
 
 def _holds(dtype: np.dtype[Any], value: float) -> bool:

@@ -32,7 +32,14 @@ class SeriesWorkload(MaskedWorkload):
 
     def _series(self, source: Source) -> tuple[Variable, str]:
         """The variable and its time dimension."""
-        variable = pick(source, self.variable, lambda v: bool(time_dims(source, v)), besides=self.mask)
+        try:
+            variable = pick(source, self.variable, lambda v: bool(time_dims(source, v)), besides=self.mask)
+        except InputError as error:
+            if self.variable or any(time_dims(source, source.variable(name)) for name in source.names()):
+                raise
+            raise InputError(
+                f"{error} None has dates. If files' names hold them, say how, as with -s date_format=%d%b%y."
+            ) from None
         found = time_dims(source, variable) if self.dim is None else [variable.dim(self.dim)]
         if len(found) != 1:
             raise InputError(
