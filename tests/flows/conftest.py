@@ -104,7 +104,8 @@ def api(tmp_path_factory):
         # A busy server can miss a new schedule until its next full round, by default a minute later.
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": 10,
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": 0.5,
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": 0.5,
+        # Prefect rounds this one down to whole seconds, and at zero the server spins on a core.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": 1,
         "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": 1,
         # As in the recipes: a replayed cancellation would end the run's retry.
         "PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL": "PT0S",
