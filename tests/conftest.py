@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,8 @@ from support import gpu_count
 
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.pop("PREFECT_API_URL", None)
+# In the processes that start from here, idle threads of OpenBLAS and OpenMP sleep where they would spin.
+os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts out ignoring it.
 # Once loaded, the compiled loop reads small arrays too. Commands that tests start still read those in Python.
 compile_loops()
@@ -21,6 +24,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import lives to the end, so it is never searched for garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -49,6 +63,18 @@ def _no_rehearsal(request, monkeypatch):
 @pytest.fixture
 def rehearsing():
     """Sweeps rehearse their command, as they do outside tests."""
+
+
+@pytest.fixture(autouse=True)
+def _no_flushing(request, monkeypatch):
+    """Flushing is much of a tiny run's time, and only a power cut would miss it. Commands still flush."""
+    if "flushing" not in request.fixturenames and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(os, "fsync", os.fstat)  # It refuses a closed descriptor too.
+
+
+@pytest.fixture
+def flushing():
+    """Files are flushed to the disk, as they are outside tests."""
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ from benchmarks.stores import KINDS, write_repeated
 
 
 @pytest.mark.slow
-def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path, device):
+def test_the_benchmark_checks_and_times_everything_at_a_tiny_size(tmp_path, device, flushing):
     pytest.importorskip("tensorstore")
     pytest.importorskip("zarrs")
     quick = ["--size", "4MiB", "--repeats", "1", "--peer-repeats", "1", "--folder", str(tmp_path)]

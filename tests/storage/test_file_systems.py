@@ -15,6 +15,8 @@ from headrace.storage.writing.locking import locked
 from headrace.storage.writing.object_writer import ObjectWriter
 from headrace.storage.writing.tiles import TileArray, create_array
 
+pytestmark = pytest.mark.usefixtures("flushing")
+
 
 def failing(number):
     def fail(*arguments):

@@ -111,7 +111,7 @@ def test_a_remedy_that_would_gain_nothing_is_not_offered():
 
 
 @pytest.fixture
-def cold_store(tmp_path):
+def cold_store(tmp_path, flushing):
     store = write_array(tmp_path / "in", np.ones((32, 16384), np.float32), (1, 16384), compressors=None)
     files = [str(path) for path in (store / "c").glob("*/0")]
     for path in files:

@@ -9,6 +9,8 @@ from headrace.errors import DamagedChunkError, HeadraceError, StorageError, Tran
 from headrace.storage.zarr.chunk_reader import ZarrReader
 from support import runs
 
+pytestmark = pytest.mark.usefixtures("flushing")
+
 KINDS = list(runs.KINDS)
 
 
