@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import headrace
-from benchmarks import molecular
+from benchmarks import molecular, molecular_inputs
 from support import ROOT, manual
 from support.trajectories import mdanalysis_files
 
@@ -55,13 +55,27 @@ def test_the_toolkits_example_counts_the_waters_that_mdanalysis_does(universe, d
     assert run_first_command("trajectory-toolkit.md", device).table()["waters"].to_pylist() == expected
 
 
+@pytest.fixture(scope="module")
+def two_real_frames():
+    mdanalysis_files()
+    real = molecular_inputs.load_real()
+    return real | {name: real[name][:2] for name in ("protein", "box")}
+
+
 @pytest.mark.parametrize(
     ("mode", "last_line"), [("rates", "butina"), ("limits", "butina of"), ("paper", "mdtraj")]
 )
-def test_the_benchmark_runs_at_a_tiny_size(mode, last_line, capsys, device, monkeypatch):
+def test_the_benchmark_runs_at_a_tiny_size(mode, last_line, capsys, device, monkeypatch, request):
     mdanalysis_files()
     monkeypatch.setattr(
         molecular, "usable_cores", lambda: 1
     )  # A fork copies all memory that tests have pinned.
+    if device == "cpu":  # These sizes do not shrink with --scale.
+        real = request.getfixturevalue("two_real_frames")
+        monkeypatch.setattr(molecular_inputs, "load_real", lambda: real)
+        monkeypatch.setattr(molecular_inputs, "MATRIX_FRAMES", 200)
+        monkeypatch.setattr(molecular_inputs, "MATRIX_ROWS", 20)
+        if mode == "rates":
+            monkeypatch.setattr(molecular.Bench, "frames", lambda self, on_gpu: 2)
     molecular.main([mode, "--scale", "0.001", "--device", device])
     assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)
