@@ -75,12 +75,12 @@ def test_a_sweep_opens(released):
     assert card["settings"]["prefetch"] == tuning.best["prefetch"]
 
 
-@pytest.mark.parametrize(("workload", "name"), [("rg", "rg"), ("own.py:Energy", "energy")])
-def test_a_saved_tuning_is_used(released, monkeypatch, workload, name):
+@pytest.mark.parametrize(("workload", "key"), [("rg", "rg"), ("own.py:Energy", "energy")])
+def test_a_saved_tuning_is_used(released, monkeypatch, workload, key):
     # A tuning holds for one machine, so it is filed again as the release would have filed it on this one.
     machine = find_machine("cpu")
     tunings = [json.loads(path.read_text()) for path in Path("home/tunings").iterdir()]
-    (saved,) = (tuning for tuning in tunings if tuning["key"]["workloads"]["the workloads"] == [name])
+    (saved,) = (tuning for tuning in tunings if tuning["key"]["workloads"]["the workloads"] == [key])
     saved["key"]["hardware"] = ["cpu", machine.name, 1, machine.cores, processor_name()]
     saved["key"]["storage"] = str(next(path for path in released.parents if os.path.ismount(path)))
     digest = hashlib.sha256(json.dumps(saved["key"], sort_keys=True).encode()).hexdigest()[:32]

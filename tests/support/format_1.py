@@ -18,11 +18,16 @@ with tarfile.open(FOLDER / "frozen.tar.xz") as _archive:
     JOBS = json.load(_archive.extractfile("./jobs.json"))
 
 
-def unpack(folder, jobs=None):
-    """Unpack the fixtures as if they had been made in `folder`. Given `jobs`, it leaves out the others' runs."""
+def unpack(folder, jobs=None, stores=None):
+    """Unpack the fixtures as if they had been made in `folder`.
+
+    Given `jobs`, it leaves out the others' runs, and given `stores`, the other stores.
+    """
 
     def is_wanted(member):
         parts = PurePosixPath(member.name).parts
+        if stores is not None and len(parts) > 1 and parts[0] == "stores":
+            return parts[1].removesuffix(".zarr") in stores
         is_run = len(parts) > 1 and parts[0] in ("complete", "unfinished")
         return jobs is None or not is_run or parts[1] in jobs
 
