@@ -64,3 +64,12 @@ def test_a_kill_at_any_step_of_overwriting_never_mixes_two_jobs(forks, store, tm
             runs.assert_right(kinds, store, out, factor)
         runs.run(kinds, store, out, overwrite=True, part_size="1MiB")
         runs.assert_right(kinds, store, out)
+
+
+@pytest.mark.parametrize("folder", [".", ".headrace", ".headrace/parts"])
+def test_the_next_run_removes_a_file_that_a_kill_left_half_written(store, tmp_path, folder):
+    out = tmp_path / "out"
+    runs.run(["table"], store, out)
+    (left := out / folder / ".cut.headrace-tmp").write_text("{")
+    runs.run(["table"], store, out)
+    assert not left.exists()

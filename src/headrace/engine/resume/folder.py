@@ -295,7 +295,7 @@ class OutputFolder:
     def clear_temporaries(self) -> None:
         """After this no worker of an earlier attempt can publish anything, since each writes there first."""
         with writing(self.out):
-            for folder in (self.out, self.working):
+            for folder in (self.out, self.working, self.working / "parts"):
                 for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                     remove(path)
             remove(self.working / "discarded")
