@@ -1,6 +1,5 @@
 """Importing the fixture makes a test module's runs cheaper, where it checks only their numbers."""
 
-import os
 import sys
 
 import pytest
@@ -10,7 +9,6 @@ import headrace.api.run  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def quick_runs(request, monkeypatch):
-    """Runs neither wait for the disk nor draw a report, which is much of a tiny run's time. Slow tests draw one."""
+    """Runs draw no report, which is much of a tiny run's time. Slow tests draw one."""
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
         monkeypatch.setattr(sys.modules["headrace.api.run"], "write_report", lambda *_: None)
