@@ -127,7 +127,8 @@ def test_a_fault_with_host_decoding_is_not_tried_again(store, out, notes):
 
 
 SCRIPT = """
-import sys, time
+import os, sys, time
+from contextlib import suppress
 from pathlib import Path
 import headrace
 from headrace.outputs import Rows
@@ -136,12 +137,21 @@ from headrace.workload import Input, Plan, Workload
 store, out, hold, workers = sys.argv[1:]
 print("started", flush=True)
 
+def is_among_the_first_two(part):
+    # Parts reach a worker in any order, so the two that may finish are those that begin first.
+    for place in (hold + "-first", hold + "-second"):
+        with suppress(FileExistsError):
+            os.symlink(part, place)
+        if os.readlink(place) == part:
+            return True
+    return False
+
 class Table(Workload):
     def plan(self, source):
         return Plan({"x": Input(source.variable())}, ("row",), {"total": Rows()})
 
     def compute(self, batch):
-        while batch.region["row"].start >= 8 and Path(hold).exists():
+        while Path(hold).exists() and not is_among_the_first_two(str(batch.region["row"].start // 4)):
             time.sleep(0.05)
         return {"total": batch["x"].sum(axis=1) * 2}
 
